@@ -1,0 +1,3 @@
+from streamrun.cli.main import main
+
+main()

@@ -1,0 +1,114 @@
+"""A whole config: its layers stacked, its parameters put in, and the sections that need no torch typed."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from streamrun.config.checking import check
+from streamrun.config.layers import COMMAND_LINE, Override, Overrides, apply_override, parse_overrides, stack_files
+from streamrun.config.parameters import Substitution
+from streamrun.config.training import Training
+from streamrun.config.tree import Map, place_of
+from streamrun.config.values import Section, read_untyped
+from streamrun.errors import Problems, suggest
+
+SECTIONS = ("parameters", "data", "pipeline", "training")
+TYPED_BY_TORCH = ("optimizer", "schedule")
+
+
+def _folder_name(name: str) -> str:
+    if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
+        raise ValueError(f"'{name}' cannot be the name of a folder")
+    return name
+
+
+class Heading(Section):
+    name: Annotated[str, AfterValidator(_folder_name)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+@dataclass
+class Experiment:
+    name: str
+    seed: int
+    parameters: dict[str, Any]
+    data: Map
+    pipeline: Map
+    training: Training
+    tree: Map  # all of it as written, for the place of any key
+    folders: list[Path]  # where a user's own modules may lie
+    overrides: list[Override]
+
+    def place(self, key: str) -> str:
+        return place_of(self.tree, *key.split("."))
+
+
+def read_experiment(source: Path | Mapping[str, Any], overrides: Overrides, problems: Problems) -> Experiment:
+    """Mistakes that leave the rest readable go to `problems`, and defaults stand in for what they spoilt."""
+    tree, folders = stack_files(source, problems)
+    parsed = parse_overrides(overrides, problems)
+    for override in parsed:
+        with problems.collect(COMMAND_LINE, override.key):
+            tree = apply_override(tree, override)
+    substitution = Substitution(_section(tree, "parameters", problems), problems)
+    tree = substitution.apply(tree.without(["parameters"]))
+    for key, _ in parsed:
+        section, name, *_ = [*key.split("."), ""]
+        if section == "parameters" and name in substitution.parameters.keys() - substitution.used:
+            problems.add(f"has no effect: nothing in the config uses ${name}.", COMMAND_LINE, key)
+
+    heading, training = Heading(), Training()
+    with problems.collect():
+        heading = check(Heading, tree.without(SECTIONS), "", also=[*SECTIONS, "extends"])
+    with problems.collect():
+        written = _section(tree, "training", problems).without(TYPED_BY_TORCH)
+        training = check(Training, written, "training", also=TYPED_BY_TORCH)
+    data, pipeline = (_named_entries(tree, section, problems) for section in ("data", "pipeline"))
+    if not tree.get("data"):
+        problems.add("a config needs a 'data' section with at least one data set.", place_of(tree, "data"))
+    if isinstance(training.batch_size, dict):
+        place = place_of(tree, "training", "batch_size")
+        for name in training.batch_size.keys() - data.keys():
+            problems.add(f"no data set is named '{name}'.{suggest(name, data)}", place, "training.batch_size")
+        for name in data.keys() - training.batch_size.keys():
+            problems.add(f"needs a number of rows for '{name}'.", place, "training.batch_size")
+    return Experiment(
+        name=heading.name or (source.stem if isinstance(source, Path) else "experiment"),
+        seed=secrets.randbelow(2**31) if heading.seed is None else heading.seed,
+        parameters=read_untyped(substitution.apply(substitution.parameters)),
+        data=data,
+        pipeline=pipeline,
+        training=training,
+        tree=tree,
+        folders=folders,
+        overrides=parsed,
+    )
+
+
+def _section(tree: Map, name: str, problems: Problems) -> Map:
+    section = tree.get(name)
+    if section is not None and not isinstance(section, Map):
+        problems.add("should be a map.", place_of(tree, name), name)
+    return section if isinstance(section, Map) else Map([], tree.origin)
+
+
+def _named_entries(tree: Map, section: str, problems: Problems) -> Map:
+    entries = _section(tree, section, problems)
+    kept = []
+    for name, entry in entries.items():
+        place, key = place_of(entries, name), f"{section}.{name}"
+        if entry is None:
+            continue
+        if not re.fullmatch(r"\w[\w -]*", name):
+            problems.add("a name is made of letters, digits, spaces, '_' and '-'.", place, key)
+        elif not isinstance(entry, Map):
+            example = "{train: rows.csv}" if section == "data" else "{type: mlp, inputs: features}"
+            problems.add(f"should be a map, such as {example}.", place, key)
+        else:
+            kept.append(name)
+    return entries.only(kept)

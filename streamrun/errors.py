@@ -1,0 +1,89 @@
+"""What can go wrong, kept as data so that many mistakes can be reported at once."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    message: str
+    place: str = ""  # file:line
+    key: str = ""  # the dotted config key
+
+    def __str__(self) -> str:
+        text = f"{self.key}: {self.message}" if self.key else self.message
+        return f"{self.place}  {text}" if self.place else text
+
+
+class Mistake(Exception):
+    """Bad usage, config or data: exit status 2, and no traceback."""
+
+    def __init__(self, *problems: Problem | str) -> None:
+        super().__init__(*problems)
+        self.problems = [Problem(problem) if isinstance(problem, str) else problem for problem in problems]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class Failure(Exception):
+    """The work was well specified and could not be done: exit status 1."""
+
+
+class Interrupted(Exception):
+    """A signal ended the work in good order: exit status 128 + its number."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+class Problems:
+    """Gathers mistakes, so that an early one does not hide the later ones."""
+
+    def __init__(self) -> None:
+        self.found: list[Problem] = []
+
+    def add(self, message: str, place: str = "", key: str = "") -> None:
+        if (problem := Problem(message, place, key)) not in self.found:
+            self.found.append(problem)
+
+    @contextmanager
+    def collect(self, place: str = "", key: str = "") -> Iterator[None]:
+        """Notes a Mistake raised in the block. Problems that name no place get this one."""
+        try:
+            yield
+        except Mistake as mistake:
+            for problem in mistake.problems:
+                self.add(*(problem if problem.place else (problem.message, place, problem.key or key)))
+
+    def raise_any(self) -> None:
+        if self.found:
+            raise Mistake(*sorted(self.found, key=self._position))
+
+    def _position(self, problem: Problem) -> tuple[int, int]:
+        file, _, line = problem.place.rpartition(":")
+        first = next(index for index, other in enumerate(self.found) if other.place.rpartition(":")[0] == file)
+        return first, int(line) if line.isdigit() else 0
+
+
+def suggest(name: str, options: Iterable[str]) -> str:
+    """A sentence to append to a message: the nearest option or, where there are few, all of them."""
+    folded = {option.casefold(): option for option in options}
+    swapped = [option for option in folded if sorted(option) == sorted(name.casefold())]
+    if near := difflib.get_close_matches(name.casefold(), swapped or folded, n=1):
+        return f" Did you mean '{folded[near[0]]}'?"
+    return f" Choose from: {', '.join(folded.values())}." if 0 < len(folded) <= 12 else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Mistake(
+            f"this needs {error.name}, which is not installed. In streamrun's folder, run: pip install '.[{extra}]'"
+        ) from None
