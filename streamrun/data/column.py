@@ -1,0 +1,125 @@
+"""A column of some rows, read as the type that a component needs, with file and line for every cell."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamrun.data import cells
+from streamrun.data.arrow import is_sequence, leaves, shape_of, whole
+from streamrun.data.dataset import Rows
+from streamrun.errors import Mistake, Problem
+
+CHUNK_BYTES = 2**25
+
+
+class Column:
+    """`fit` gets all training rows and walks them with `chunks`. `encode` gets one chunk, and reads it whole."""
+
+    def __init__(self, name: str, parts: Sequence[Rows], notes: Counter[str] | None = None) -> None:
+        self.name = name
+        self.parts = [(name, rows) for rows in parts]
+        self.notes: Counter[str] = Counter() if notes is None else notes
+
+    def __len__(self) -> int:
+        return sum(rows.size for _, rows in self.parts)
+
+    def __add__(self, other: "Column") -> "Column":
+        """This column's rows followed by the other's."""
+        joined = Column(self.name, [], self.notes)
+        joined.parts = self.parts + other.parts
+        return joined
+
+    @property
+    def type(self) -> pa.DataType:
+        name, rows = self.parts[0]
+        return rows.source.table.schema.field(name).type
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """A cell's shape: () for a single value, and None for an axis of uneven length."""
+        return shape_of(self.type)[0]
+
+    def chunks(self) -> Iterator["Column"]:
+        for name, rows in self.parts:
+            yield from (Column(name, [chunk], self.notes) for chunk in chunks_of(rows, [name]))
+
+    def raw(self) -> pa.Array:
+        """The cells as the reader gave them."""
+        arrays = [take(rows, name) for name, rows in self.parts]
+        return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+
+    def lengths(self) -> np.ndarray | None:
+        """The number of items in each cell, if the cells are sequences."""
+        return pc.list_value_length(self.raw()).fill_null(0).to_numpy() if is_sequence(self.type) else None
+
+    def text(self) -> pa.Array:
+        """The elements of all cells as text, null where missing."""
+        try:
+            return cells.as_text(leaves(self.raw()), self.parts[0][1].source.reading.missing)
+        except cells.BadCell as bad:
+            raise self.mistake(bad.index, str(bad), of_element=True) from None
+
+    def numbers(self) -> np.ndarray:
+        """The elements of all cells as float64, NaN where missing, shaped (rows or sequence items, *fixed axes)."""
+        try:
+            values = cells.as_numbers(leaves(self.raw()), self.parts[0][1].source.reading.missing)
+        except cells.BadCell as bad:
+            raise self.mistake(bad.index, str(bad), of_element=True) from None
+        return values.reshape(-1, *(size for size in self.shape if size is not None))
+
+    def counts(self) -> Counter[str | None]:
+        """How often each text occurs. None counts the missing ones."""
+        counts: Counter[str | None] = Counter()
+        for chunk in self.chunks():
+            found = chunk.text().value_counts()
+            counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+        return counts
+
+    def folder(self, index: int) -> Path:
+        """The folder of the file that holds a cell, from which a path in it starts."""
+        name, rows, number = self._find(index)
+        return rows.source.locate(number, name)[0].parent
+
+    def note(self, count: int, what: str) -> None:
+        """Has the log say, once for the split, that so many cells are `what`."""
+        if count:
+            self.notes[f"in '{self.name}' {what}"] += int(count)
+
+    def mistake(self, index: int, message: str, *, of_element: bool = False) -> Mistake:
+        """An error at a cell, or at the cell that holds an element of `text()`."""
+        if of_element:
+            index //= int(np.prod([size for size in self.shape if size is not None]))
+            if (lengths := self.lengths()) is not None:
+                index = int(np.searchsorted(np.cumsum(lengths), index, side="right"))
+        name, rows, number = self._find(index)
+        return Mistake(Problem(f"column '{name}' {message}", rows.source.place(number, name)))
+
+    def _find(self, index: int) -> tuple[str, Rows, int]:
+        for name, rows in self.parts:
+            if index < rows.size:
+                return name, rows, int(rows.numbers[index])
+            index -= rows.size
+        raise IndexError(index)
+
+
+def take(rows: Rows, column: str) -> pa.Array:
+    # Slicing first keeps the cost to the stretch of the table that the rows lie in.
+    first, last = (int(rows.numbers[0]), int(rows.numbers[-1])) if rows.size else (0, -1)
+    stretch = rows.source.table.column(column).slice(first, last + 1 - first)
+    if len(stretch) == rows.size:
+        return whole(stretch)
+    chosen = np.zeros(len(stretch), bool)
+    chosen[rows.numbers - first] = True
+    return whole(whole(stretch).filter(chosen) if shape_of(stretch.type)[0] else stretch.filter(chosen))
+
+
+def chunks_of(rows: Rows, columns: Sequence[str], most: int = 2**17) -> Iterator[Rows]:
+    """The rows in runs small enough to hold those columns in memory."""
+    table = rows.source.table
+    row_bytes = sum(table.column(name).slice(0, 1000).nbytes for name in columns) / max(1, min(1000, len(table)))
+    size = max(1, min(most, int(CHUNK_BYTES / max(row_bytes, 1))))
+    return (rows.taking(slice(start, start + size)) for start in range(0, rows.size, size))

@@ -1,0 +1,19 @@
+"""Readers turn one file into Arrow batches.
+
+A reader is a class whose keyword-only arguments are its options, listed in its module's `__all__`.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+import pyarrow as pa
+
+
+class Reader(Protocol):
+    """A reader may also have `place(file, row, wanted)`, which gives `file:line` for the 0-based data row."""
+
+    extensions: ClassVar[tuple[str, ...]]
+
+    def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """`wanted` holds the column names that the config uses. Some may belong to other data sets."""

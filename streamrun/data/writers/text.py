@@ -1,0 +1,162 @@
+"""CSV and JSON Lines, formatted a column at a time on threads beside the model."""
+
+import base64
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamrun.data.arrow import is_sequence, leaves, shape_of
+from streamrun.data.cells import is_text
+
+T = TypeVar("T")
+
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_HARMLESS = r"^\s*([+\-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+\-]?\d+)?%?|[=+\-@])\s*$"  # a number, or a lone sign
+_THREADS = min(4, pa.cpu_count())
+
+
+class Dialect(NamedTuple):
+    separator: str | None = None
+    header: bool = True
+    sep_line: bool = False
+    guard_formulas: bool = True
+
+
+def write_csv(stream: IO[bytes], blocks: Iterator[pa.RecordBatch], dialect: Dialect) -> int:
+    """Returns how many cells were guarded from being read as formulas."""
+    first = next(blocks)
+    if dialect.sep_line:
+        stream.write(f"sep={dialect.separator}\n".encode())
+    names = _unique(name for field in first.schema for name in _column_names(field))
+    header = [pa.record_batch([[name] for name in names], names)] * dialect.header
+    guarded = 0
+    for lines, count in _in_parallel(
+        lambda block: _csv_lines(block, dialect), itertools.chain(header, [first], blocks)
+    ):
+        stream.write(lines)
+        guarded += count
+    return guarded
+
+
+def write_json_lines(stream: IO[bytes], blocks: Iterator[pa.RecordBatch]) -> None:
+    def lines(block: pa.RecordBatch) -> pa.Buffer:
+        keys = (
+            f"{', ' if i else '{'}{json.dumps(name, ensure_ascii=False)}: " for i, name in enumerate(block.schema.names)
+        )
+        parts = itertools.chain.from_iterable(zip(keys, map(as_json, block.columns), strict=True))
+        return _bytes(pc.binary_join_element_wise(*parts, "}\n", ""))
+
+    for text in _in_parallel(lines, blocks):
+        stream.write(text)
+
+
+def as_json(array: pa.Array) -> pa.Array:
+    """Each cell as JSON text. Floats keep their bits, and what is missing or not finite is null."""
+    kind = array.type
+    if is_sequence(kind) or pa.types.is_fixed_size_list(kind):
+        ends = np.cumsum(pc.list_value_length(array).fill_null(0).to_numpy())
+        items = pa.ListArray.from_arrays(np.concatenate([[0], ends]).astype(np.int32), as_json(array.flatten()))
+        text = pc.if_else(
+            array.is_valid(), pc.binary_join_element_wise("[", pc.binary_join(items, ", "), "]", ""), None
+        )
+    elif pa.types.is_floating(kind):
+        text = pc.if_else(pc.is_finite(array), array.cast(pa.string()), None)
+    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        text = array.cast(pa.string())
+    elif pa.types.is_nested(kind) or _may_hold(text := _as_text(array), "".join(map(chr, range(32)))):
+        cells = (array if pa.types.is_nested(kind) else text).to_pylist()
+        text = pa.array([json.dumps(cell, ensure_ascii=False, default=str) for cell in cells], pa.string())
+    else:
+        for special in '\\"':
+            text = pc.replace_substring(text, special, f"\\{special}") if _may_hold(text, special) else text
+        text = pc.binary_join_element_wise('"', text, '"', "")
+    return text.fill_null("null")
+
+
+def _column_names(field: pa.Field) -> list[str]:
+    shape = shape_of(field.type)[0]
+    if len(shape) != 1 or shape[0] is None:
+        return [field.name]
+    names = json.loads(field.metadata[b"names"]) if field.metadata else range(shape[0])
+    return [f"{field.name}.{name}" for name in names] if shape[0] > 1 else [field.name]
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    unique: dict[str, None] = {}
+    for name in names:
+        candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+        unique[next(candidate for candidate in candidates if candidate not in unique)] = None
+    return list(unique)
+
+
+def _csv_lines(block: pa.RecordBatch, dialect: Dialect) -> tuple[pa.Buffer, int]:
+    columns, guarded = [], 0
+    for array in block.columns:
+        shape = shape_of(array.type)[0]
+        width = shape[0] if len(shape) == 1 else None
+        if width:
+            array = (
+                pc.if_else(array.is_valid().take(np.arange(len(array) * width) // width), leaves(array), None)
+                if array.null_count
+                else leaves(array)
+            )
+        text = pc.if_else(array.is_valid(), as_json(array), None) if pa.types.is_nested(array.type) else _as_text(array)
+        is_number = pa.types.is_floating(array.type) or pa.types.is_integer(array.type)
+        if dialect.guard_formulas and not is_number and _may_hold(text, "=+-@\t\r"):
+            risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
+            guarded += risky.true_count
+            text = pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text) if risky.true_count else text
+        special = f'{dialect.separator}"\r\n'
+        if (not is_number or re.search(r"[\w.+-]", special)) and _may_hold(text, special):
+            needs_quotes = pc.match_substring_regex(text, "[" + "".join(f"\\x{{{ord(c):x}}}" for c in special) + "]")
+            text = pc.if_else(
+                needs_quotes, pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', ""), text
+            )
+        text = text.fill_null("") if text.null_count else text
+        if width and width > 1:
+            text = pc.binary_join(
+                pa.ListArray.from_arrays(np.arange(0, len(text) + 1, width, dtype=np.int32), text), dialect.separator
+            )
+        columns.append(text)
+    columns[-1] = pc.binary_join_element_wise(columns[-1], "\n", "")
+    return _bytes(pc.binary_join_element_wise(*columns, dialect.separator)), guarded
+
+
+def _as_text(array: pa.Array) -> pa.Array:
+    if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
+        return pa.array([cell and base64.b64encode(cell).decode() for cell in array.to_pylist()], pa.string())
+    return array.cast(pa.string())
+
+
+def _bytes(text: pa.Array) -> Any:
+    """All the cells of a string array, one after another."""
+    _, offsets, data = text.buffers()
+    if not len(text) or data is None:
+        return b""
+    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
+    return data[start:stop]
+
+
+def _may_hold(text: pa.Array, characters: str) -> bool:
+    """A quick look at the bytes, which spares most columns a regular expression."""
+    assert is_text(text.type)
+    content = bytes(_bytes(text))
+    return any(character.encode() in content for character in characters)
+
+
+def _in_parallel(function: Callable[[pa.RecordBatch], T], blocks: Iterable[pa.RecordBatch]) -> Iterator[T]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        pending: deque[Future[T]] = deque()
+        for block in blocks:
+            pending.append(pool.submit(function, block))
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
