@@ -1,0 +1,61 @@
+"""The convolutional network."""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from streamrun.components.layers import ACTIVATIONS, Activation, Norm
+from streamrun.graph import Count, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
+
+__all__ = ["Convnet"]
+
+
+class Convnet(nn.Module):
+    """Stages of convolution, norm, activation, pooling and dropout.
+
+    `kernel`, `stride`, `padding` and `pool` are one value for all stages, or a list with one for each.
+
+    channels: The number of maps that each stage makes.
+    padding: `same` keeps height and width.
+    pool: The side of the pooling window; 1 for none.
+    """
+
+    def __init__(
+        self,
+        x: Spec,
+        *,
+        channels: OneOrMore[Count],
+        kernel: Count | list[Count] = 3,
+        stride: Count | list[Count] = 1,
+        padding: NonNegative | Literal["same"] | list[NonNegative] = "same",
+        pool: Count | list[Count] = 2,
+        pool_mode: Literal["max", "mean"] = "max",
+        activation: Activation = "relu",
+        norm: Norm = "none",
+        dropout: Probability = 0.0,
+    ) -> None:
+        super().__init__()
+        settings = {"kernel": kernel, "stride": stride, "padding": padding, "pool": pool}
+        for name, value in settings.items():
+            if isinstance(value, list) and len(value) != len(channels):
+                raise Mistake(f"'{name}' has {len(value)} values for {len(channels)} stages.")
+        self.layers = nn.Sequential()
+        width = x.item_shape[0]
+        each = (value if isinstance(value, list) else [value] * len(channels) for value in settings.values())
+        for maps, side, step, border, window in zip(channels, *each, strict=True):
+            self.layers.append(
+                nn.Conv2d(width, width := maps, side, step, side // 2 if border == "same" and side % 2 else border)
+            )
+            if norm != "none":
+                self.layers.append(nn.BatchNorm2d(maps) if norm == "batch" else nn.GroupNorm(1, maps))
+            stage = [ACTIVATIONS[activation]()]
+            if window > 1:
+                # A maximum commutes with an activation that never falls, which then has far less to do.
+                first = pool_mode == "max" and activation not in ("gelu", "silu")
+                stage.insert(0 if first else 1, nn.MaxPool2d(window) if pool_mode == "max" else nn.AvgPool2d(window))
+            self.layers.extend(nn.Sequential(*stage, *[nn.Dropout(dropout)] * bool(dropout)))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Images) -> Images:
+        return self.layers(x)

@@ -1,0 +1,26 @@
+"""From scores and ids back to the classes and words that they stand for."""
+
+from typing import Annotated
+
+from torch import Tensor, nn
+
+from streamrun.graph import Ids, Mistake, Port, Spec
+
+__all__ = ["Decode"]
+
+
+class Decode(nn.Module):
+    """The class with the highest score, or the class of each id, as text."""
+
+    def __init__(self, x: Spec) -> None:
+        super().__init__()
+        if x.vocabulary is None:
+            raise Mistake("its input has no classes. Give the model 'size: <a labels stream>'.")
+        self.vocabulary, self.from_scores = x.vocabulary, x.element == "float"
+        self.axis = -1 if x.width == len(x.vocabulary) and len(x.item_shape) < 3 else 1 + x.is_sequence
+
+    def forward(self, x: Annotated[Tensor, Port("float|int")]) -> Ids:
+        return x.argmax(self.axis) if self.from_scores else x
+
+    def describe(self, spec: Spec) -> Spec:
+        return spec.but(element="text", vocabulary=self.vocabulary)

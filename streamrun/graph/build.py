@@ -1,0 +1,235 @@
+"""Builds the wired components in order. Sizes come from running a few rows through each as it is made."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamrun.data.splits import generator
+from streamrun.errors import Mistake, Problems, suggest
+from streamrun.graph import encoding
+from streamrun.graph.calling import adapt_inputs, blamed_on, spec_argument
+from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
+from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, spec_of
+from streamrun.graph.graph import Graph
+from streamrun.graph.node import Common, Node
+from streamrun.graph.ports import Bound, Port
+from streamrun.graph.spec import Spec
+from streamrun.graph.store import Stored
+from streamrun.graph.values import Padded, Partial, Value
+from streamrun.graph.wiring import Wiring, column_of
+
+Fitted = Mapping[str, Mapping[str, Any]]  # an encoder's "fitted" and "spec", as `Graph.fitted` gives them
+
+
+def build(
+    wiring: Wiring,
+    train: encoding.SplitRows,
+    fitted: Fitted,
+    seed: int,
+    problems: Problems,
+    streams: Iterable[str] | None = None,
+) -> Graph:
+    """Encoders in `fitted` are restored and the others fitted on `train`, which may be empty if there are none.
+
+    With `streams`, only what they need is built. Components with a mistake, and those downstream, are left out.
+    """
+    builder = _Builder(Graph(wiring), train, fitted, seed)
+    wanted = wiring.nodes.keys() if streams is None else _with_upstream(wiring, streams)
+    with torch.random.fork_rng(devices=[]):
+        for node in wiring.nodes.values():
+            if (
+                node.sound
+                and node.name in wanted
+                and all(name in builder.graph.nodes for name in wiring.upstream(node))
+            ):
+                with problems.collect():
+                    builder.add(node)
+    return builder.graph
+
+
+def _with_upstream(wiring: Wiring, streams: Iterable[str]) -> set[str]:
+    names = {stream.partition(".")[0] for stream in streams}
+    for node in reversed(wiring.nodes.values()):
+        if node.name in names:
+            names.update(wiring.upstream(node))
+    return names
+
+
+class _Builder:
+    def __init__(self, graph: Graph, train: encoding.SplitRows, fitted: Fitted, seed: int) -> None:
+        self.graph, self.specs, self.train, self.fitted, self.seed = graph, graph.specs, train, fitted, seed
+        self.samples: dict[tuple[str, int], Value] = {}  # by stream and data set
+
+    def add(self, node: Node) -> None:
+        tensors = (
+            node.sources if node.role not in (ENCODER, EXPORTER) else [s for s in node.sources if not column_of(s)]
+        )
+        for stream in (*tensors, *node.sized_by.values(), *filter(None, [node.mask])):
+            self._require(node, stream)
+        if node.mask and Port("bool", "").sizes(self.specs[node.mask]) is None:
+            message = (
+                f"needs true or false for each row, and '{node.mask}' is {self.specs[node.mask]}. 'mask' makes that."
+            )
+            raise Mistake(node.problem(message, "when"))
+        if node.role not in (ENCODER, EXPORTER):
+            self._check_ports(node)
+        # A seed for each component: adding or removing one leaves the others' first weights alone.
+        torch.default_generator.manual_seed(int(generator(self.seed, "weights", node.name).integers(2**62)))
+        node.instance = self.graph.nodes[node.common.like].instance if node.common.like else self._construct(node)
+        if node.module is not None:
+            node.module.eval()
+        with torch.no_grad():
+            if node.role == ENCODER:
+                self._add_encoder(node)
+            elif node.role != EXPORTER:
+                with blamed_on(node, f"on {', '.join(f'{name} ({self.specs[name]})' for name in node.sources)}"):
+                    self._add_function(node)
+        self._check_common_keys(node)
+        self.graph.nodes[node.name] = node
+
+    def _require(self, user: Node, stream: str) -> None:
+        if stream in self.specs:
+            return
+        if not (column := column_of(stream)):
+            owner, _, port = stream.partition(".")
+            ports = [name.partition(".")[2] for name in self.specs if name.startswith(f"{owner}.")]
+            hint = suggest(port, ports) if ports else f" Its only output is '{owner}'."
+            raise Mistake(user.problem(f"'{owner}' has no output '{port}'.{hint}", "inputs"))
+        spec = self.graph.column_spec(stream)
+        if spec.element not in ("float", "int", "bool") or None in spec.shape[1:]:
+            message = f"needs a tensor, and column '{column}' is {spec}. Pass it through an encoder first"
+            raise Mistake(user.problem(f"{message}: tabular, numbers, labels, tokens or image.", "inputs"))
+        node = Node(stream, user.tree, Common(), Declaration("column", encoding.AsTensor), role=ENCODER)
+        node.inputs, node.sources, node.cover = {"column": [stream]}, [stream], self.graph.covers[stream]
+        self.add(node)
+
+    def _check_ports(self, node: Node) -> None:
+        problems, bound = Problems(), Bound()
+        timelines = []
+        for name, streams in node.inputs.items():
+            port = node.declaration.inputs[name].port
+            for stream in streams:
+                if mismatch := port.mismatch(column_of(stream) or stream, self.specs[stream], bound):
+                    problems.add(*node.problem(f"{node.declaration.name}'s port '{name}' {mismatch}", "inputs"))
+                if port.matched and (timeline := self.specs[stream].timeline):
+                    timelines.append(timeline)
+        problems.raise_any()
+        self.graph.aligned += [(node, timelines[0], other) for other in timelines if other != timelines[0]]
+
+    def _construct(self, node: Node) -> Any:
+        declaration = node.declaration
+        values: dict[str, Any] = node.parameters | {
+            key: self.specs[stream].size for key, stream in node.sized_by.items()
+        }
+        values |= {key: self.graph.nodes[values[key]].instance for key in declaration.references if values[key]}
+        if node.role not in (ENCODER, EXPORTER):
+            inferred = FROM_UPSTREAM.keys() & declaration.parameters.arguments.keys() - values.keys()
+            values |= {key: FROM_UPSTREAM[key](self.specs[node.sources[0]]) for key in inferred}
+        known = self.specs | {
+            s: self.graph.column_spec(s) for s in node.sources if column_of(s) and s not in self.specs
+        }
+        values |= {argument.name: spec_argument(argument, node, known) for argument in declaration.spec_arguments}
+        with blamed_on(node):
+            if declaration.is_class:
+                return declaration.target(**values)
+            return functools.partial(declaration.target, **values) if values else declaration.target
+
+    def _add_encoder(self, node: Node) -> None:
+        saved = self.fitted.get(node.name)
+        if saved and saved["fitted"] is not None:
+            node.instance.fitted = saved["fitted"]
+        elif not self.train and not saved and not column_of(node.name):
+            raise Mistake(node.problem("was not fitted in this run. An encoder can only be added to a new run."))
+        elif self.train and not node.common.like:
+            encoding.fit(self.graph, node, self.train)
+        node.call = getattr(node.instance, "expand", None)
+        for dataset in sorted(node.cover.datasets):
+            if self.train:
+                rows = self.train[self.graph.datasets[dataset]]
+                encoded = encoding.encode(self.graph, node, [rows.taking(slice(ROWS))])
+                stored, index = Stored(encoded, node.call), np.arange(ROWS) % min(ROWS, rows.size)
+                with blamed_on(node):
+                    sample = stored.expanded(stored.gather(torch.from_numpy(index), stored.longest(index)))
+                    spec = self._described(node, spec_of(sample))
+            else:
+                spec = Spec.from_json(saved["spec"]) if saved else self.graph.column_spec(node.name)
+                sample = blank_rows(spec)
+            self.samples[node.name, dataset] = sample
+        self._publish(node, node.name, spec.but(timeline=node.name if spec.is_sequence else None))
+
+    def _add_function(self, node: Node) -> None:
+        call = adapt_inputs(node, self.specs)
+        for number, dataset in enumerate(sorted(node.cover.datasets)):
+            values: list[Any] = [self.samples.get((stream, dataset)) for stream in node.sources]
+            if node.declaration.covers_any:
+                first = next(index for index, value in enumerate(values) if value is not None)
+                values = [
+                    Partial(values[first], torch.arange(ROWS), ROWS) if i == first else None for i in range(len(values))
+                ]
+            if number == 0:
+                ports = dry_run(node, call, values)
+                names = [node.name, *(f"{node.name}.{port}" for port in ports[1:])]
+            assert node.call
+            result = node.call(*values)
+            outputs = dict(zip(names, result if names[1:] else [result], strict=True))
+            self.samples |= {(name, dataset): output for name, output in outputs.items()}
+        if node.role != MODEL:
+            self._publish(node, node.name, Spec("float"))
+            return self._learn_meaning(node)
+        for name, output in outputs.items():
+            spec = spec_of(output)
+            if isinstance(output, Padded):
+                same = (
+                    s
+                    for s, v in zip(node.sources, values, strict=True)
+                    if isinstance(v, Padded) and v.lengths is output.lengths
+                )
+                spec = spec.but(timeline=next((self.specs[stream].timeline for stream in same), name))
+            self._publish(node, name, self._described(node, self._inherited(node, spec)) if name == node.name else spec)
+
+    def _inherited(self, node: Node, spec: Spec) -> Spec:
+        """The classes or units that an output gets from `size:`, or keeps through a step without weights."""
+        original = self.graph.nodes[node.common.like] if node.common.like else node
+        for stream in original.sized_by.values():
+            if self.specs[stream].size in (spec.item_shape[:1] + spec.item_shape[-1:]):
+                return spec.meaning_from(self.specs[stream])
+        source = self.specs[node.sources[0]]
+        if not node.weights and not node.sources[1:] and (source.shape, source.element) == (spec.shape, spec.element):
+            return spec.but(vocabulary=source.vocabulary, names=source.names)
+        return spec
+
+    def _learn_meaning(self, node: Node) -> None:
+        """A prediction that was sized by number still scores its target's classes, or is in its target's units."""
+        if node.role == LOSS and len(node.sources) == 2:
+            prediction, target = (self.specs[stream] for stream in node.sources)
+            blank = prediction.element == "float" and not (prediction.vocabulary or prediction.scale)
+            if blank and prediction.width == target.size and not getattr(node.instance, "compares_rows", False):
+                self.specs[node.sources[0]] = prediction.meaning_from(target)
+
+    def _described(self, node: Node, spec: Spec) -> Spec:
+        describe = getattr(node.instance, "describe", None)
+        described: Spec = describe(spec) if inspect.ismethod(describe) else spec
+        return described
+
+    def _publish(self, node: Node, stream: str, spec: Spec) -> None:
+        node.outputs.append(stream)
+        self.specs[stream], self.graph.covers[stream], self.graph.producers[stream] = spec, node.cover, node
+
+    def _check_common_keys(self, node: Node) -> None:
+        own_weights = bool(node.weights) and not node.common.like
+        applies = {
+            "freeze": (own_weights or not node.common.freeze, "components with weights of their own"),
+            "lr": (own_weights and not node.common.freeze, "components with weights of their own that are not frozen"),
+            "load": (own_weights or node.role == ENCODER, "encoders and components with weights of their own"),
+            "loss_weight": (node.role == LOSS, "losses"),
+            "by": (node.role in (LOSS, METRIC), "losses and metrics"),
+        }
+        for key, (fits, where) in applies.items():
+            if key in node.common.model_fields_set and getattr(node.common, key) is not None and not fits:
+                raise Mistake(node.problem(f"has no effect here: it applies to {where}.", key))
+        if node.common.freeze and node.module is not None:
+            node.module.requires_grad_(False)

@@ -1,0 +1,180 @@
+"""Joins components by the names of their streams: order, cycles, missing streams, and the rows that each covers."""
+
+import functools
+import heapq
+import operator
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from streamrun.config.tree import Map, Text, place_of
+from streamrun.errors import Mistake, Problems, suggest
+from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
+from streamrun.graph.node import Node
+from streamrun.graph.routing import Cover, union_mask
+from streamrun.graph.spec import Spec
+
+COLUMN = "data."  # how the stream of a column starts
+
+Columns = Mapping[str, Mapping[str, Spec] | None]  # by data set; None where it could not be read
+
+
+def column_of(stream: str) -> str | None:
+    return stream.removeprefix(COLUMN) if stream.startswith(COLUMN) else None
+
+
+def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> list[str]:
+    """The names that can only mean a column. Readers find the header with them."""
+    uses = [("", name) for name in extra]
+    for node in nodes.values():
+        uses += [(node.name, name) for names in node.written.values() for name in names]
+        uses += [(node.name, name) for name in (node.common.when, node.common.by) if name and name != "dataset"]
+    free = (name for user, name in uses if name == user or name.partition(".")[0] not in nodes)
+    return list(dict.fromkeys(name.removeprefix(COLUMN) for name in free))
+
+
+class Wiring:
+    """A stream is `component`, `component.port` or `data.column`. A component's first output goes by its bare name."""
+
+    def __init__(self, nodes: dict[str, Node], pipeline: Map, disabled: set[str], columns: Columns) -> None:
+        self.nodes, self.pipeline, self.disabled, self.columns = nodes, pipeline, disabled, columns
+        self.datasets = list(columns)
+        self.everywhere = Cover(frozenset(range(len(columns))))
+        self.covers: dict[str, Cover] = {}
+        for index, found in enumerate(columns.values()):
+            for name in found or ():
+                self.covers[COLUMN + name] = Cover(self.covers.get(COLUMN + name, Cover()).datasets | {index})
+
+    def connect(self, problems: Problems) -> None:
+        """Fills in every node's inputs and cover, and puts `nodes` in running order."""
+        for node in self.nodes.values():
+            self._connect(node, problems)
+        self.nodes = {name: self.nodes[name] for name in self._order(problems)}
+        for node in self.nodes.values():
+            upstream = [self.nodes.get(name) for name in self.upstream(node)]
+            node.sound &= all(other and other.sound for other in upstream) and None not in self.columns.values()
+            if node.sound:
+                node.sound = False
+                with problems.collect():
+                    self.covers[node.name] = node.cover = self._cover(node)
+                    node.sound = True
+
+    def resolve(self, name: str, user: str = "") -> str:
+        name = str(name)
+        owner, _, port = name.partition(".")
+        if name in self.pipeline and name != user and name not in self.disabled:
+            return name
+        if COLUMN + name in self.covers:
+            return COLUMN + name
+        if column_of(name) and name in self.covers:
+            return name
+        if owner in self.disabled:
+            raise Mistake(f"'{owner}' is disabled, so there is no stream '{name}'.")
+        if port and owner in self.pipeline:
+            outputs = self.nodes[owner].declaration.outputs if owner in self.nodes else ()
+            if outputs and port not in outputs:
+                raise Mistake(f"'{owner}' has no output '{port}'.{suggest(port, outputs)}")
+            return owner if outputs[:1] == (port,) else name
+        known = [*self.pipeline.keys() - {user}, *filter(None, map(column_of, self.covers))]
+        if None in self.columns.values() and "mean" not in suggest(name, self.pipeline.keys() - {user}):
+            return COLUMN + name  # perhaps in the data that could not be read
+        if name == user:
+            raise Mistake(f"'{name}' cannot be its own input, and no column has that name.{suggest(name, known)}")
+        raise Mistake(f"no stream is named '{name}'.{suggest(name, known)}")
+
+    def cover_of(self, stream: str) -> Cover:
+        return self.covers[stream if stream in self.covers else stream.partition(".")[0]]
+
+    def upstream(self, node: Node) -> list[str]:
+        """The components that must be built before this one."""
+        streams = [*node.sources, *node.sized_by.values(), *filter(None, [node.mask])]
+        named = [node.common.like, *(node.parameters.get(name) for name in node.declaration.references)]
+        return [*(stream.partition(".")[0] for stream in streams if not column_of(stream)), *filter(None, named)]
+
+    def _connect(self, node: Node, problems: Problems) -> None:
+        def stream(name: str, key: str) -> str:
+            place = name.origin.place if isinstance(name, Text) else place_of(node.tree, key)
+            with problems.collect(place, f"{node.key}.{key}"):
+                found = self.resolve(name, node.name)
+                source = self.nodes.get(found)
+                role = source.declaration.role if source else MODEL
+                if role == EXPORTER or (role in (LOSS, METRIC) and not node.declaration.exports):
+                    raise Mistake(f"'{name}' is the {role} itself, not a stream of rows.")
+                return found
+            node.sound = False
+            return COLUMN + name
+
+        node.inputs = {port: [stream(name, "inputs") for name in names] for port, names in node.written.items()}
+        node.sources = [name for names in node.inputs.values() for name in names]
+        node.mask = stream(node.common.when, "when") if node.common.when else None
+        sizes = {key: node.parameters.get(key) for key in node.declaration.sizes}
+        node.sized_by = {key: stream(name, key) for key, name in sizes.items() if isinstance(name, str)}
+        takes_columns = node.declaration.encodes and all(map(column_of, node.sources))
+        node.role = ENCODER if takes_columns else node.declaration.role
+        before = len(problems.found)
+        for name in node.sources:
+            if node.role == ENCODER and not column_of(name):
+                hint = f" Write data.{name} for the column that it hides." if COLUMN + name in self.covers else ""
+                message = f"{node.declaration.name} reads columns, and '{name}' is a component.{hint}"
+                problems.add(*node.problem(message, "inputs"))
+        for key in node.declaration.references:
+            if (name := node.parameters.get(key, "")) and name not in self.pipeline.keys() - self.disabled:
+                problems.add(*node.problem(f"no component is named '{name}'.{suggest(name, self.nodes)}", key))
+        for name in node.common.only or ():
+            if name not in (*self.datasets, "all"):
+                problems.add(*node.problem(f"no data set is named '{name}'.{suggest(name, self.datasets)}", "only"))
+        by = node.common.by
+        if by not in (None, "dataset") and None not in self.columns.values() and f"{COLUMN}{by}" not in self.covers:
+            hint = suggest(str(by), ["dataset", *filter(None, map(column_of, self.covers))])
+            problems.add(*node.problem(f"should be 'dataset' or a column, and none is named '{by}'.{hint}", "by"))
+        node.sound &= len(problems.found) == before
+
+    def _order(self, problems: Problems) -> list[str]:
+        needs = {name: [up for up in self.upstream(node) if up in self.nodes] for name, node in self.nodes.items()}
+        while True:
+            try:
+                (sorter := TopologicalSorter(needs)).prepare()
+                break
+            except CycleError as error:
+                cycle = error.args[1]
+                problems.add(*self.nodes[cycle[0]].problem(f"the wiring has a cycle: {' -> '.join(cycle)}.", "inputs"))
+                for name in cycle:
+                    needs[name], self.nodes[name].sound = [], False
+        # Losses go as early as they can: a prediction learns from its loss what its classes or units are.
+        urgency = {
+            name: ({ENCODER: 0, LOSS: 1}.get(node.role, 2), index)
+            for index, (name, node) in enumerate(self.nodes.items())
+        }
+        ready: list[tuple[tuple[int, int], str]] = []
+        order = []
+        while sorter.is_active():
+            for name in sorter.get_ready():
+                heapq.heappush(ready, (urgency[name], name))
+            order.append(heapq.heappop(ready)[1])
+            sorter.done(order[-1])
+        return order
+
+    def _cover(self, node: Node) -> Cover:
+        only = [name for name in node.common.only or () if name != "all" or name in self.datasets]
+        asked = Cover(frozenset(map(self.datasets.index, only))) if only else self.everywhere
+        covers = [self.cover_of(stream) for stream in node.sources]
+        if node.declaration.covers_any:
+            cover = Cover(frozenset().union(*(cover.datasets for cover in covers)))
+            if any(cover.masks for cover in covers) and node.role != EXPORTER:
+                self.covers[union_mask(node.name)] = cover
+                cover = cover._replace(masks=frozenset({union_mask(node.name)}))
+        else:
+            for stream, cover in zip(node.sources, covers, strict=True):
+                if column_of(stream) and (lacking := asked.datasets - cover.datasets):
+                    message = f"'{self._named(lacking)}' has no column '{column_of(stream)}'."
+                    raise Mistake(node.problem(f"{message} Set only: [{self._named(cover.datasets)}].", "inputs"))
+            cover = functools.reduce(operator.and_, covers)
+        if node.mask:
+            cover &= self.cover_of(node.mask) & self.everywhere._replace(masks=frozenset({node.mask}))
+        if only and (lacking := asked.datasets - cover.datasets):
+            raise Mistake(node.problem(f"its inputs have no rows of '{self._named(lacking)}'.", "only"))
+        if not cover.datasets:
+            raise Mistake(node.problem("its inputs share no data set, so it would never run.", "inputs"))
+        return cover & asked
+
+    def _named(self, datasets: Iterable[int]) -> str:
+        return ", ".join(self.datasets[index] for index in sorted(datasets))
