@@ -1,0 +1,1 @@
+"""One step, one training loop, and one pass for scoring and export."""

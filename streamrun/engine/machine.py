@@ -1,0 +1,65 @@
+"""The device, threads and batch size for scoring that suit a graph, and torch's settings while it runs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from streamrun.config.training import Training
+from streamrun.errors import Mistake
+from streamrun.graph.graph import Graph
+
+ONE_THREAD_WORK = 12e6  # below this, waking a second thread costs more than it gives
+SCORING_ELEMENTS = 2**22
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise Mistake(f"there is no GPU {index}: torch sees {torch.cuda.device_count()}. Set training.device=cpu.")
+    return torch.device("cuda", index)
+
+
+def choose_threads(graph: Graph, training: Training) -> int:
+    """From the model's size and never from a timing, since the thread count changes the bits."""
+    weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
+    work = training.rows_per_batch * (weights + 20 * sum(node.footprint for node in graph.nodes.values()))
+    return max(1, min(torch.get_num_threads(), 1 + int(work / ONE_THREAD_WORK)))
+
+
+def choose_scoring_batch_size(graph: Graph, training: Training) -> int:
+    if any(getattr(node.instance, "compares_rows", False) for node in graph.nodes.values()):
+        return training.rows_per_batch
+    footprint = sum(node.footprint for node in graph.nodes.values()) + 1
+    footprint += sum(spec.width for spec in graph.specs.values())
+    if any(spec.is_sequence for spec in graph.specs.values()):
+        return 4 * training.rows_per_batch  # a few rows tell little about how long the others are
+    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS / footprint)))
+
+
+def precision(training: Training, device: torch.device) -> AbstractContextManager[Any]:
+    if training.precision == "float32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)  # a cached cast would be captured stale
+
+
+@contextmanager
+def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
+    """Whatever is set here, random state included, is put back afterwards."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []), torch.cuda.device(device) if on_gpu else nullcontext():
+        try:
+            torch.set_num_threads(training.threads or threads)
+            if training.deterministic:
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                torch.use_deterministic_algorithms(True)
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            if training.deterministic:
+                torch.use_deterministic_algorithms(deterministic)

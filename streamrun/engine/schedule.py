@@ -1,0 +1,116 @@
+"""The learning rate over a run: warm-up, times any torch scheduler. It is replayed on resume, and never saved."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from streamrun.config.checking import check
+from streamrun.config.experiment import Experiment
+from streamrun.config.values import Probability, Section
+from streamrun.engine import choices
+from streamrun.engine.optimizer import Optimizer
+from streamrun.errors import Mistake
+from streamrun.plugins import Catalog
+
+_FROM_RUN_LENGTH = ("total_steps", "T_max")
+
+
+class Linear(LRScheduler):
+    """Falls from the optimizer's rate to `final` times it, over the run after warm-up."""
+
+    def __init__(self, optimizer: Any, total_steps: int, final: Probability = 0.0) -> None:
+        self.total_steps, self.final = total_steps, final
+        super().__init__(optimizer)
+
+    def left(self, progress: float) -> float:
+        return 1 - progress
+
+    def get_lr(self) -> list[Any]:
+        left = self.left(min(1, self.last_epoch / self.total_steps))
+        return [rate * (self.final + (1 - self.final) * left) for rate in self.base_lrs]
+
+
+class Cosine(Linear):
+    def left(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class Timing(Section):
+    every: Literal["step", "epoch", "validation"]
+
+
+@dataclass
+class ScheduleChoice:
+    choice: choices.Choice
+    every: str
+
+    def saved(self) -> dict[str, Any]:
+        return self.choice.saved() | {"every": self.every}
+
+
+def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice | None:
+    if not (tree := choices.written(experiment, "schedule")):
+        return None
+    known = choices.classes_in(lr_scheduler, LRScheduler) | {"linear": Linear, "cosine": Cosine}
+    name, target = choices.find(tree, "schedule", known, LRScheduler, catalog)
+    parameters = choices.parameters_of(name, target, ("last_epoch", "epochs", "steps_per_epoch"))
+    options = parameters.read(tree.without(["type", "every"]), "training.schedule", ["type", "every"], _FROM_RUN_LENGTH)
+    every = "step" if issubclass(target, Linear | lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) else "epoch"
+    if issubclass(target, lr_scheduler.ReduceLROnPlateau):
+        every = "validation"
+        if "mode" in tree:
+            raise Mistake("the direction comes from training.best, so 'mode' cannot be set here.")
+        del options["mode"]
+    timing = check(Timing, {"every": every} | tree.only(["every"]), "training.schedule")
+    if every == "validation" != timing.every:
+        raise Mistake(f"{name} follows the validation score, so 'every' must be validation.")
+    return ScheduleChoice(choices.Choice(name, target, parameters, options), timing.every)
+
+
+class Schedule:
+    def __init__(
+        self, chosen: ScheduleChoice | None, optimizer: Optimizer, warmup: int, steps: int, epochs: int
+    ) -> None:
+        """`steps` and `epochs` are the run's length."""
+        self.optimizer, self.warmup = optimizer, warmup
+        self.every = chosen.every if chosen else None
+        self.scheduler: Any = None
+        self.ticks = 0
+        if chosen:
+            length = max(1, steps - warmup) if chosen.every == "step" else epochs
+            inferred = {name: length for name in _FROM_RUN_LENGTH if name in chosen.choice.parameters.arguments}
+            try:
+                self.scheduler = chosen.choice.target(optimizer.torch, **inferred | chosen.choice.options)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise Mistake(f"{chosen.choice.name} refuses this: {error}") from None
+            if getattr(self.scheduler, "total_steps", length) < length and not isinstance(self.scheduler, Linear):
+                raise Mistake(f"total_steps is less than the run's {length}. Leave it out.")
+
+    @property
+    def moves_momentum(self) -> bool:
+        return bool(getattr(self.scheduler, "cycle_momentum", False))
+
+    def prepare(self, step: int, epoch: int, scores: Sequence[float]) -> None:
+        """Sets the rates, given the steps and epochs that are done and each validation's score (lower is better)."""
+        due = {"step": step - self.warmup, "epoch": epoch, "validation": len(scores), None: 0}[self.every]
+        while self.ticks < due:
+            self._tick(scores)
+        self.optimizer.set_rates(min(1.0, (step + 1) / self.warmup) if self.warmup else 1.0)
+
+    def _tick(self, scores: Sequence[float]) -> None:
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+            score = scores[self.ticks]
+            if self.ticks == 0 and score < 0:  # a relative threshold needs the score's own sign
+                self.scheduler.mode, self.scheduler.best = "max", -math.inf
+            self.scheduler.step(-score if self.scheduler.mode == "max" else score)
+        elif self.ticks == 0:
+            with warnings.catch_warnings(action="ignore"):  # it cannot see the steps that went straight to a kernel
+                self.scheduler.step()
+        else:
+            self.scheduler.step()
+        self.ticks += 1

@@ -1,0 +1,121 @@
+"""One optimizer step, tensors in and tensors out. It runs as it stands on a CPU, and is captured whole on a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from streamrun.config.training import Training
+from streamrun.engine import kernels
+from streamrun.engine.machine import precision
+from streamrun.engine.objective import Objective
+from streamrun.engine.optimizer import Gradients, Optimizer
+from streamrun.engine.ranks import Ranks
+from streamrun.engine.tally import Tally
+from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.graph.program import Program
+from streamrun.graph.routing import Routes
+from streamrun.graph.store import Layout, Store
+from streamrun.graph.values import Gathered, Loss
+
+Fed = Sequence[tuple[Layout, list[Tensor]]]  # the batches that one step accumulates
+
+
+class NotFinite(Exception):
+    """A loss or a gradient is NaN or infinite. The weights have not been touched."""
+
+    def __init__(self, routes: Routes, gradients: Gradients) -> None:
+        super().__init__()
+        self.routes, self.gradients = routes, gradients
+
+
+class Step:
+    def __init__(
+        self, store: Store, objective: Objective, optimizer: Optimizer, training: Training, ranks: Ranks
+    ) -> None:
+        graph = store.graph
+        self.store, self.objective, self.optimizer, self.training, self.ranks = (
+            store,
+            objective,
+            optimizer,
+            training,
+            ranks,
+        )
+        # A metric that needs a whole split at once is left to validation.
+        self.tally = Tally(
+            (n for n in graph.having(LOSS, METRIC) if n.declaration.returns is not Gathered), graph.device
+        )
+        self.program = Program(graph, self.tally.nodes, store.stored)
+        self.precision = precision(training, graph.device)
+        self.model_weights = optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)]
+        # With `deferred`, nothing is read back: a bad step and all after it are skipped, and counted in `skipped`.
+        self.deferred = graph.device.type != "cpu"
+        self.broken, self.skipped, self._one = (torch.full((), n, device=graph.device) for n in (0.0, 0.0, 1.0))
+
+    def __call__(self, batches: Fed) -> dict[str, Loss]:
+        """Returns each loss over all the batches."""
+        gradients, losses, routes = self._gradients(batches, self.tally)
+        totals = [loss.total for loss in losses.values()]
+        if checked := [gradient for gradient in gradients if gradient is not None] + totals:
+            kernels.flag_non_finite(checked, self.broken, self._one)
+        if self.deferred:
+            self.skipped.add_(self.broken)
+        elif self.broken.item():
+            raise NotFinite(routes, gradients)
+        self.optimizer.apply(
+            self._clipped(gradients), self.broken if self.deferred else None, lambda: self._again(batches)
+        )
+        return losses
+
+    def _gradients(self, batches: Fed, tally: Tally | None) -> tuple[Gradients, dict[str, Loss], Routes]:
+        """A loss's count is known only after the last batch, so the earlier ones bank a gradient for each loss."""
+        losses: dict[str, Loss] = {}
+        banked: dict[str, Gradients] = {}
+        for number, (layout, fed) in enumerate(batches, 1):
+            streams = self.store.streams(layout, fed)
+            with self.precision:
+                routes = self.program.run(streams, layout.counts)
+            if tally:
+                tally.add_all(streams)
+            live = {}
+            for name in self.objective.names:
+                if (loss := streams.get(name)) is not None:
+                    total, count, before = loss.total.detach().float(), loss.count, losses.get(name)
+                    losses[name] = Loss(total + before.total, count + before.count) if before else Loss(total, count)
+                    if loss.total.requires_grad:
+                        live[name] = loss.total
+            if number < len(batches):
+                for index, name in enumerate(live, 1):
+                    own = self._backward([live[name]], [self._one], keep=index < len(live))
+                    banked[name] = _plus(banked[name], own) if name in banked else own
+        losses = self.ranks.sum_losses(losses, self.objective.names, self._one.device)
+        factors = {name: self.objective.factor(name, loss.count) for name, loss in losses.items()}
+        gradients = self._backward(list(live.values()), [factors[name] for name in live])
+        for name, own in banked.items():
+            gradients = _plus(gradients, [None if g is None else g * factors[name] for g in own])
+        gradients = self.ranks.sum_gradients(gradients, self.model_weights)
+        return self.optimizer.laid_out([*gradients, *self.objective.own_gradients(losses)]), losses, routes
+
+    def _backward(self, totals: list[Tensor], factors: list[Tensor], keep: bool = False) -> Gradients:
+        if not totals:
+            return [None] * len(self.model_weights)
+        seeds = [f.expand(total.shape) if total.ndim else f for f, total in zip(factors, totals, strict=True)]
+        return torch.autograd.grad(totals, self.model_weights, seeds, retain_graph=keep, allow_unused=True)
+
+    def _clipped(self, gradients: Gradients) -> Gradients:
+        """Never in place: autograd may hand two weights the same tensor."""
+        if limit := self.training.clip_value:
+            gradients = [None if g is None else g.clamp(-limit, limit) for g in gradients]
+        if (limit := self.training.clip_norm) and (present := [g for g in gradients if g is not None]):
+            scale = (limit / (torch.nn.utils.get_total_norm(present) + 1e-6)).clamp(max=1.0)
+            gradients = [None if g is None else g * scale for g in gradients]
+        return gradients
+
+    def _again(self, batches: Fed) -> tuple[Gradients, Any]:
+        gradients, losses, _ = self._gradients(batches, None)
+        return self._clipped(gradients), self.objective.value(losses)
+
+
+def _plus(first: Gradients, second: Gradients) -> Gradients:
+    return [b if a is None else a if b is None else a + b for a, b in zip(first, second, strict=True)]
