@@ -1,0 +1,36 @@
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@overrides_argument
+@json_option
+def command(run: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Score a run's best weights on the test split."""
+    print_scores(existing(run), overrides, "test", as_json)
+
+
+def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool) -> None:
+    load_libraries()
+    from streamrun.cli.display import Lines, print_table
+    from streamrun.runs.listener import describe
+    from streamrun.runs.trained import TrainedRun
+
+    scores = TrainedRun(run, overrides).score(split, listener := Lines())
+    if any(0 < scores.counts.get(name, 0) < covered for name, covered in scores.covered.items()):
+        listener.say(f"{split}: {describe(scores)}")
+    if as_json:
+        finite = {
+            name: value if value is None or math.isfinite(value) else None for name, value in scores.values.items()
+        }
+        click.echo(json.dumps({"rows": scores.rows, **finite}))
+    else:
+        values = ((name, "empty" if value is None else f"{value:.6g}") for name, value in scores.values.items())
+        print_table([split, ""], [("rows", scores.rows), *values])

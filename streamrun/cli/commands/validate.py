@@ -1,0 +1,77 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from streamrun.cli.commands.test import print_scores
+from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument, printable
+
+if TYPE_CHECKING:
+    from streamrun.runs.setup import Setup
+
+
+@click.command()
+@click.argument("source", metavar="CONFIG|RUN", type=click.Path(path_type=Path))
+@overrides_argument
+@json_option
+def command(source: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Check a config with its data, or score a run on the validation split."""
+    if existing(source).is_dir():
+        return print_scores(source, overrides, "validation", as_json)
+    if as_json:
+        raise click.UsageError("--json prints the scores of a run. This is a config.")
+    load_libraries()
+    from streamrun.cli.display import print_table
+    from streamrun.engine.machine import torch_settings
+    from streamrun.engine.ranks import Ranks
+    from streamrun.graph.declaration import LOSS
+    from streamrun.runs.assembly import assemble, data_notes, encode_splits
+    from streamrun.runs.setup import prepare
+
+    setup = prepare(source, overrides)
+    trains = bool(setup.graph.having(LOSS)) or any(
+        w.requires_grad for n in setup.graph.nodes.values() for w in n.weights
+    )
+    with torch_settings(setup.experiment.training, setup.graph.device):
+        stores = assemble(setup, Ranks()).stores if trains else encode_splits(setup)
+    print_table(["stream", "made by", "type", f"rows ({' / '.join(setup.splits)})", "inputs"], _streams(setup))
+    for note in data_notes(stores):
+        click.echo(printable(note))
+    click.echo(f"{source} is valid{'.' if trains else ', and has nothing to train.'}")
+
+
+def _streams(setup: "Setup") -> Iterator[list[str]]:
+    from streamrun.graph.declaration import ENCODER, MODEL
+    from streamrun.graph.routing import Cover
+    from streamrun.graph.wiring import column_of
+
+    graph, several = setup.graph, len(setup.datasets) > 1
+
+    def rows(cover: Cover) -> str:
+        covered = [name for index, name in enumerate(graph.datasets) if index in cover.datasets]
+        sizes = (
+            sum(part.size for name, part in setup.rows(split).items() if name in covered) for split in setup.splits
+        )
+        masks = sorted(mask.removesuffix(".#rows") for mask in cover.masks)
+        text = " / ".join(f"{size:,}" for size in sizes) + f" of {', '.join(covered)}" * several
+        return f"up to {text}, by {', '.join(masks)}" if masks else text
+
+    for stream in graph.covers:
+        if column := column_of(stream):
+            yield [
+                stream if column in graph.nodes else column,
+                "data",
+                str(graph.column_spec(stream)),
+                rows(graph.covers[stream]),
+                "",
+            ]
+    for node in graph.nodes.values():
+        sources = [column_of(source) or source for source in node.sources]
+        inputs = ", ".join(sources if len(sources) < 7 else [*sources[:4], f"and {len(sources) - 4} more"])
+        for stream in () if column_of(node.name) else node.outputs or [node.name]:
+            kind = node.role
+            if node.role in (ENCODER, MODEL):
+                spec = graph.specs[stream]
+                kind = f"{spec} of {spec.size:,}" if spec.vocabulary and spec.element != "float" else str(spec)
+            yield [stream, node.declaration.name, kind, rows(node.cover), inputs]

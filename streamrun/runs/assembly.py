@@ -1,0 +1,92 @@
+"""Puts together all that training needs. `validate` stops here, so whatever passes it can start."""
+
+import math
+from dataclasses import dataclass
+
+from streamrun.data.plan import Plan
+from streamrun.engine.loop import Loop
+from streamrun.engine.objective import Objective
+from streamrun.engine.optimizer import Optimizer
+from streamrun.engine.passes import score_names
+from streamrun.engine.ranks import Ranks
+from streamrun.engine.schedule import Schedule
+from streamrun.engine.step import Step
+from streamrun.engine.stopping import Judge
+from streamrun.errors import Mistake, Problems
+from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.graph.store import Store
+from streamrun.runs.exports import exporters_by_split, streams_for, unlabelled
+from streamrun.runs.setup import Setup
+
+PASS_COLUMNS = ("epoch", "step", "split", "rows", "seconds")
+STEP_COLUMNS = ("epoch", "step", "lr")
+
+
+@dataclass
+class Assembly:
+    loop: Loop
+    stores: dict[str, Store]
+    score_names: list[str]
+    total_steps: int
+
+
+def encode_splits(setup: Setup) -> dict[str, Store]:
+    """Encodes every split for its losses, metrics and exporters, which finds bad cells before the first step."""
+    graph, problems = setup.graph, Problems()
+    exporters = exporters_by_split(setup)
+    stores = {}
+    for split in setup.splits:
+        rows = setup.rows(split)
+        streams = [stream for node in exporters.get(split, ()) for stream in streams_for(graph, node, rows)]
+        # A test split that is only there to be exported may lack its labels.
+        scored = (
+            n.name
+            for n in graph.having(LOSS, METRIC)
+            if not (split == "test" and streams and unlabelled(graph, n.name, rows))
+        )
+        with problems.collect():
+            stores[split] = Store(graph, rows, [*scored, *streams])
+    problems.raise_any()
+    return stores
+
+
+def data_notes(stores: dict[str, Store]) -> list[str]:
+    return [
+        f"{split}: {count:,} cell{'s' * (count > 1)} {what}."
+        for split, store in stores.items()
+        for what, count in store.notes.items()
+    ]
+
+
+def assemble(setup: Setup, ranks: Ranks) -> Assembly:
+    experiment, graph, problems = setup.experiment, setup.graph, Problems()
+    training, scorers = experiment.training, graph.having(LOSS, METRIC)
+    for node in scorers:
+        if node.name in (*PASS_COLUMNS, *STEP_COLUMNS):
+            problems.add(*node.problem("the run's logs have a column of this name. Give it another."))
+    stores = plan = optimizer = None
+    with problems.collect():
+        stores = encode_splits(setup)
+    with problems.collect(experiment.place("training"), "training"):
+        plan = Plan(setup.rows("train"), training, experiment.seed)
+    with problems.collect(experiment.place("pipeline"), "pipeline"):
+        groups = (objective := Objective(graph)).weight_groups()
+        with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
+            optimizer = Optimizer(setup.optimizer, groups, graph.device)
+    if not (stores and plan and optimizer):
+        raise Mistake(*problems.found)
+
+    steps_per_epoch = math.ceil(plan.batches(0) / training.accumulate)
+    steps = min(filter(None, [training.steps, training.epochs and training.epochs * steps_per_epoch]))
+    with problems.collect(experiment.place("training.schedule"), "training.schedule"):
+        schedule = Schedule(setup.schedule, optimizer, training.warmup, steps, math.ceil(steps / steps_per_epoch))
+        if schedule.every == "validation" and "validation" not in stores:
+            raise Mistake("follows the validation score, so it needs a validation split.")
+    with problems.collect():
+        names = score_names(scorers, (store for split, store in stores.items() if split != "train"))
+        judge = Judge(experiment, graph, names, "validation" in stores)
+    problems.raise_any()
+    step = Step(stores["train"], objective, optimizer, training, ranks)
+    return Assembly(
+        Loop(step, plan, schedule, judge, stores.get("validation"), training, experiment.seed), stores, names, steps
+    )

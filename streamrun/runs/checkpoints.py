@@ -1,0 +1,65 @@
+"""A checkpoint is one safetensors file: tensors, and JSON for the rest. It carries its own SHA-256."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from streamrun.config.tree import shown
+from streamrun.errors import Mistake
+
+_MARK = b"sha256:"
+_BLANK = b"0" * 64
+_TENSOR = "#tensor"
+
+
+def pack(weights: dict[str, Tensor], state: dict[str, Any]) -> bytes:
+    """A snapshot that later steps cannot change. `state` may hold tensors at any depth."""
+    tensors = dict(weights)
+
+    def refer(tensor: Tensor) -> dict[str, str]:
+        tensors[name := f"#{len(tensors)}"] = tensor
+        return {_TENSOR: name}
+
+    text = json.dumps({"checksum": (_MARK + _BLANK).decode(), **state}, default=refer)
+    copies = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(copies, {"streamrun": text})
+
+
+def sealed(content: bytes) -> bytes:
+    """Fills in the checksum, which is that of the content with zeros in its place."""
+    return content.replace(_MARK + _BLANK, _MARK + hashlib.sha256(content).hexdigest().encode(), 1)
+
+
+def read_sealed(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Mistake(f"cannot read {shown(path)}: {error.strerror}.") from None
+    before, mark, after = content.partition(_MARK)
+    digest = hashlib.sha256(before + mark + _BLANK)
+    digest.update(memoryview(after)[len(_BLANK) :])
+    if digest.hexdigest().encode() != after[: len(_BLANK)]:
+        raise Mistake(f"{shown(path)} fails its checksum: it is damaged, or streamrun did not write it.")
+    return content
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    content = read_sealed(path)
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    tensors = safetensors.torch.load(content)
+    state = json.loads(
+        header["__metadata__"]["streamrun"], object_hook=lambda o: tensors.pop(o[_TENSOR]) if _TENSOR in o else o
+    )
+    return tensors, state
+
+
+def pack_json(value: dict[str, Any]) -> bytes:
+    return json.dumps({"checksum": (_MARK + _BLANK).decode(), **value}).encode()

@@ -1,0 +1,74 @@
+"""Opens a run with its best weights. Its data is read only when a split is asked for."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from streamrun.config.layers import COMMAND_LINE, Overrides
+from streamrun.data.dataset import Rows
+from streamrun.engine.machine import torch_settings
+from streamrun.engine.passes import score
+from streamrun.engine.tally import Scores
+from streamrun.errors import Mistake, Problems
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC
+from streamrun.graph.store import Store
+from streamrun.runs import checkpoints
+from streamrun.runs.assembly import data_notes
+from streamrun.runs.directory import RunDirectory
+from streamrun.runs.listener import Listener
+from streamrun.runs.setup import prepare
+
+_USED_AFTER_TRAINING = ("device", "precision", "threads", "scoring_batch_size", "deterministic")
+
+
+class TrainedRun:
+    def __init__(
+        self, path: Path, overrides: Overrides = (), streams: Sequence[str] = (), checkpoint: str = "best"
+    ) -> None:
+        self.directory = RunDirectory.open(path)
+        self.record = self.directory.read_record()
+        if not self.directory.checkpoint(checkpoint).exists():
+            raise Mistake(f"{self.directory} has no {checkpoint} weights: it has not reached its first validation.")
+        self.fitted = json.loads(checkpoints.read_sealed(self.directory.encoders))
+        weights, self.checkpoint = checkpoints.read(self.directory.checkpoint(checkpoint))
+        self.setup = prepare(self.directory.config, overrides, streams=streams, fitted=self.fitted, read_data=False)
+        self._refuse_idle_overrides()
+        self.setup.graph.load_weights(weights)
+
+    def rows(self, split: str, listener: Listener) -> dict[str, Rows]:
+        """A split's rows, unless a change could have moved training rows into it."""
+        rows = self.setup.rows(split)
+        for name, part in rows.items():
+            dataset, recorded = self.setup.datasets[name], self.record["data"].get(name, {}).get("splits", {})
+            if part.digest() == recorded.get(split, {}).get("digest"):
+                continue
+            if dataset.owner(split) == "train" and dataset.rows("train").digest() != recorded.get("train", {}).get(
+                "digest"
+            ):
+                raise Mistake(
+                    f"the training rows of '{name}' are not those that this run was trained on, so its {split} rows "
+                    "cannot be told from them. Restore the files and the split, or give new rows with --data."
+                )
+            listener.say(f"The {split} rows of '{name}' are not those that the run recorded.")
+        return rows
+
+    def score(self, split: str, listener: Listener) -> Scores:
+        graph, training = self.setup.graph, self.setup.experiment.training
+        scorers = graph.having(LOSS, METRIC)
+        with torch_settings(training, graph.device):
+            store = Store(graph, self.rows(split, listener), [node.name for node in scorers])
+            for note in data_notes({split: store}):
+                listener.say(note)
+            return score(store, scorers, training)
+
+    def _refuse_idle_overrides(self) -> None:
+        problems = Problems()
+        for override in self.setup.experiment.overrides:
+            section, name, key, *_ = [*override.key.split("."), "", ""]
+            idle = section in ("name", "seed") or (section == "training" and name not in _USED_AFTER_TRAINING)
+            if section == "pipeline" and (node := self.setup.graph.nodes.get(name)):
+                is_fixed = node.role == ENCODER or bool(node.weights)
+                idle = (is_fixed and key not in getattr(node.instance, "adjustable", ())) or key == "loss_weight"
+            if idle:
+                problems.add("has no effect on a run that is trained already.", COMMAND_LINE, override.key)
+        problems.raise_any()
