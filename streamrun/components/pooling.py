@@ -1,0 +1,56 @@
+"""From a sequence to one vector."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from streamrun.graph import Count, Features, Mistake, Padded, Spec, Steps
+
+__all__ = ["Pool"]
+
+
+class Pool(nn.Module):
+    """One vector for each sequence, from its real steps alone. An empty sequence gives zeros.
+
+    mode: `attention` learns a weight for each step.
+    heads: With `attention`, how many weighted sums are made and put side by side.
+    hidden: With `attention`, the width of the layer that scores the steps. By default that of the input.
+    """
+
+    def __init__(
+        self,
+        x: Spec,
+        *,
+        mode: Literal["mean", "sum", "max", "first", "last", "attention"] = "mean",
+        heads: Count = 1,
+        hidden: Count | None = None,
+    ) -> None:
+        super().__init__()
+        self.mode = mode
+        if mode == "attention":
+            hidden = hidden or x.width
+            self.scorer = nn.Sequential(nn.Linear(x.width, hidden), nn.Tanh(), nn.Linear(hidden, heads, bias=False))
+        elif heads > 1 or hidden:
+            raise Mistake("'heads' and 'hidden' belong to mode: attention.")
+
+    def forward(self, x: Steps) -> Features:
+        values, lengths = x.values, x.lengths[:, None]
+        if self.mode == "last":
+            return last_step(x)
+        if self.mode == "first":
+            return values[:, 0] * (lengths > 0)
+        real = x.mask[..., None]
+        if self.mode == "max":
+            return torch.where(real, values, -torch.inf).max(1).values.masked_fill(lengths == 0, 0.0)
+        if self.mode == "attention":
+            scores = self.scorer(values)
+            weights = scores.masked_fill(~real, torch.finfo(scores.dtype).min).softmax(1) * real
+            return (weights.mT @ values).flatten(1)
+        total = (values * real).sum(1)
+        return total if self.mode == "sum" else total / lengths.clamp(min=1)
+
+
+def last_step(x: Padded) -> Tensor:
+    index = (x.lengths - 1).clamp(min=0)[:, None, None].expand(-1, 1, x.values.shape[2])
+    return x.values.gather(1, index)[:, 0] * (x.lengths > 0)[:, None]

@@ -1,0 +1,175 @@
+"""From text to sequences of ids."""
+
+from collections import Counter
+from typing import Annotated, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from streamrun.data import tokenising
+from streamrun.data.tokenising import BLANK_TOKEN, END_TOKEN, MARKS, START_TOKEN, UNKNOWN_TOKEN, Pieces
+from streamrun.data.word_lists import read_words
+from streamrun.graph import Column, Count, FilePath, Mistake, OneOrMore, Ragged, Spec
+
+__all__ = ["Tokens"]
+
+
+class Tokens:
+    """A text as a sequence of ids. A token outside the vocabulary is `<unk>`, and an empty cell has no tokens.
+
+    A cell that holds a list is already split: each item is one token.
+
+    unit: What a token is. `bytes` keeps any text exactly, and has a fixed vocabulary.
+    ngrams: The lengths of the runs of units that become tokens, such as [1, 2, 3].
+    punctuation: Each mark is a token of its `own`, stays `attached` to its word, or is `dropped`.
+    stop_words: Words to leave out: a list, or a file with one on each line.
+    min_count: How often the training rows must hold a token for it to enter the vocabulary.
+    max_vocabulary: Keeps so many of the most frequent tokens.
+    vocabulary: A file with a token on each line, in place of those of the training rows.
+    start: Puts `<s>` before each text.
+    end: Puts `</s>` after each text.
+    max_length: Cuts a sequence to so many ids, `<s>` and `</s>` included.
+    spell: Gives each token as so many character ids, for `spelling`. A longer token loses its middle.
+    """
+
+    fitted: dict[str, list[str]]
+
+    def __init__(
+        self,
+        column: Spec,
+        *,
+        unit: Literal["words", "characters", "bytes"] = "words",
+        ngrams: OneOrMore[Annotated[Count, Field(le=32)]] = [1],  # noqa: B006
+        lowercase: bool = False,
+        strip_accents: bool = False,
+        punctuation: Literal["own", "attached", "dropped"] = "own",
+        stop_words: list[str] | FilePath | None = None,
+        min_count: Count = 1,
+        max_vocabulary: Count | None = None,
+        vocabulary: FilePath | None = None,
+        start: bool = False,
+        end: bool = False,
+        max_length: Count | None = None,
+        spell: Annotated[Count, Field(le=256)] | None = None,
+    ) -> None:
+        if len(column.shape) > 1:
+            raise Mistake(f"needs a text or a list of tokens in each cell, and gets {column}.")
+        counted = {"min_count": min_count > 1, "max_vocabulary": max_vocabulary}
+        of_words = {"stop_words": stop_words, "punctuation": punctuation == "attached"}
+        listed = {"ngrams": ngrams != [1], "vocabulary": vocabulary, "spell": spell}
+        for applies, reason, options in [
+            (vocabulary, "the vocabulary comes from a file", counted),
+            (unit != "words", f"the unit is {unit}", of_words | {"spell": spell}),
+            (unit == "bytes", "the unit is bytes", counted | listed),
+            (
+                column.shape and unit == "words",
+                "the cells are already split",
+                {"punctuation": punctuation == "attached"},
+            ),
+        ]:
+            for name in (name for name, given in options.items() if applies and given):
+                raise Mistake(f"'{name}' has no effect, since {reason}.")
+        if not ngrams:
+            raise Mistake("'ngrams' needs at least one length.")
+        if max_length and max_length <= start + end:
+            raise Mistake("'max_length' leaves no room beside the start and end tokens.")
+        self.unit, self.ngrams, self.punctuation, self.spell = unit, sorted(set(ngrams)), punctuation, spell
+        self.lowercase, self.strip_accents, self.stop_words = lowercase, strip_accents, stop_words
+        self.min_count, self.max_vocabulary, self.file = min_count, max_vocabulary, vocabulary
+        self.start, self.end, self.room = start, end, max_length and max_length - start - end
+        self.marks = [UNKNOWN_TOKEN, *[START_TOKEN] * start, *[END_TOKEN] * end, *[BLANK_TOKEN] * bool(spell)]
+
+    def fit(self, column: Column) -> dict[str, list[str]]:
+        """What files hold is kept too, so that a run needs none of them later."""
+        stop_words = self.stop_words or []
+        stopped = self._normalised(stop_words if isinstance(stop_words, list) else read_words(stop_words))
+        if self.unit == "bytes":
+            known = [chr(byte) for byte in range(256)]
+        elif self.file:
+            known = [token for token in dict.fromkeys(self._normalised(read_words(self.file))) if token not in MARKS]
+        else:
+            known = self._frequent(column, stopped)
+        return {"tokens": known, "stop_words": stopped}
+
+    def encode(self, column: Column) -> Ragged:
+        if self.unit == "bytes":
+            data, lengths = tokenising.utf8_bytes(self._text(column))
+            lengths = Pieces(data, lengths).regrouped(_items(column)).lengths
+            ids = data.astype(np.int64) + len(self.marks)
+        else:
+            tokens, lengths = self._split(column, self.fitted["stop_words"])
+            ids = self._spelt(tokens) if self.spell else self._ids(tokens)
+        if self.room and (too_long := lengths > self.room).any():
+            column.note(too_long.sum(), "longer than max_length, and cut")
+            ids, lengths = ids[tokenising.positions(lengths) < self.room], np.minimum(lengths, self.room)
+        if self.start:
+            ids = np.insert(ids, np.cumsum(lengths) - lengths, self.marks.index(START_TOKEN), axis=0)
+        if self.end:
+            ids = np.insert(ids, np.cumsum(lengths + self.start), self.marks.index(END_TOKEN), axis=0)
+        return Ragged(ids, lengths + self.start + self.end)
+
+    def describe(self, spec: Spec) -> Spec:
+        return spec.but(vocabulary=(*self.marks, *self.fitted["tokens"]))
+
+    def _normalised(self, tokens: list[str]) -> list[str]:
+        return tokenising.normalised(pa.array(tokens, pa.string()), self.lowercase, self.strip_accents).to_pylist()
+
+    def _text(self, column: Column) -> pa.Array:
+        text = tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents)
+        if self.punctuation == "dropped":
+            return tokenising.without_punctuation(text, " " if self.unit == "words" and not column.shape else "")
+        return text
+
+    def _split(self, column: Column, stop_words: list[str]) -> Pieces:
+        text, items = self._text(column), _items(column)
+        if self.unit == "characters":
+            pieces = tokenising.characters(text).regrouped(items)
+        elif items is None:
+            pieces = tokenising.words(
+                tokenising.without_punctuation(text, r" \1 ") if self.punctuation == "own" else text
+            )
+        else:
+            pieces = Pieces(text, items)
+            if self.punctuation == "dropped":
+                pieces = pieces.kept(pc.binary_length(text).to_numpy() > 0)
+        if stop_words:
+            pieces = pieces.kept(~pc.is_in(pieces.tokens, pa.array(stop_words)).to_numpy(zero_copy_only=False))
+        return pieces if self.ngrams == [1] else tokenising.ngrams(pieces, self.ngrams, " " * (self.unit == "words"))
+
+    def _frequent(self, column: Column, stop_words: list[str]) -> list[str]:
+        counts: Counter[str] = Counter()
+        for chunk in column.chunks():
+            pieces = self._split(chunk, stop_words)
+            if self.room:  # a token that is always cut off would never be trained
+                pieces = pieces.kept(tokenising.positions(pieces.lengths) < self.room)
+            found = (tokenising.characters(pieces.tokens) if self.spell else pieces).tokens.value_counts()
+            counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+        known = [token for token, count in counts.items() if count >= self.min_count and token not in ("", *MARKS)]
+        if not known:
+            often = f" {self.min_count} times" * (self.min_count > 1)
+            raise Mistake(f"no token occurs{often} in the training rows of column '{column.name}'.")
+        return sorted(sorted(known), key=counts.__getitem__, reverse=True)[: self.max_vocabulary]
+
+    def _ids(self, tokens: pa.Array) -> np.ndarray:
+        found = pc.index_in(tokens, pa.array(self.fitted["tokens"], pa.string()))
+        return found.fill_null(-len(self.marks)).to_numpy().astype(np.int64) + len(self.marks)
+
+    def _spelt(self, tokens: pa.Array) -> np.ndarray:
+        assert self.spell
+        letters, sizes = tokenising.characters(tokens)
+        place, excess = tokenising.positions(sizes), np.repeat(np.maximum(sizes - self.spell, 0), sizes)
+        head = self.spell // 2
+        kept = (place < head) | (place >= head + excess)
+        ids = np.full((len(sizes), self.spell), self.marks.index(BLANK_TOKEN))
+        ids[np.arange(self.spell) < sizes[:, None]] = self._ids(letters)[kept]
+        return ids
+
+
+def _items(column: Column) -> np.ndarray | None:
+    """How many items each cell has, if the cells are lists."""
+    if not column.shape:
+        return None
+    lengths = column.lengths()
+    return np.full(len(column), column.shape[0]) if lengths is None else lengths.astype(np.int64)
