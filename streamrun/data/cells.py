@@ -31,7 +31,11 @@ def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     return _nulled(text, pc.is_in(text, pa.array(["", *missing])))
 
 
-def as_numbers(cells: pa.Array, missing: Sequence[str]) -> np.ndarray:
+def decimal_mark(table: pa.Table, name: str) -> str | None:
+    return "."
+
+
+def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") -> np.ndarray:
     try:
         parsed = (as_text(cells, missing) if missing else cells).cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
