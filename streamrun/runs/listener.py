@@ -2,11 +2,16 @@
 
 from streamrun.engine.loop import Progress
 from streamrun.engine.tally import Scores
+from streamrun.runs.directory import RunDirectory
+from streamrun.runs.setup import Setup
 
 
 class Listener:
     def say(self, message: str) -> None:
         """A line of plain text."""
+
+    def opened(self, directory: RunDirectory, setup: Setup, step: int) -> None:
+        """The run directory is ready. Training goes on after `step`, and what was logged past it will come again."""
 
     def training(self, progress: Progress, total_steps: int) -> None:
         """Training starts. `progress` is kept up to date, and may be read from another thread."""
@@ -14,8 +19,17 @@ class Listener:
     def live(self, values: dict[str, float | None]) -> None:
         """The latest losses and metrics."""
 
+    def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
+        """A row of `steps.csv`."""
+
+    def passed(self, split: str, epoch: int, step: int, scores: Scores) -> None:
+        """A row of `metrics.csv`."""
+
     def trained(self) -> None:
         """Training has ended, for whatever reason."""
+
+    def closed(self, status: str) -> None:
+        """The last call after `opened`: the run is finished, failed or interrupted."""
 
 
 def describe(scores: Scores) -> str:

@@ -75,11 +75,13 @@ class Recorder:
 
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
         self.steps.row([epoch, step, rate, *losses.values()])
+        self.listener.stepped(epoch, step, losses, rate)
         self.listener.live(losses | self._live)
 
     def passed(self, split: str, epoch: int, step: int, scores: Scores, is_best: bool = False) -> None:
         values = map(scores.values.get, self.assembly.score_names)
         self.metrics.row([epoch, step, split, scores.rows, f"{scores.seconds:.4f}", *values])
+        self.listener.passed(split, epoch, step, scores)
         if split != "test":
             self.say(f"epoch {epoch}, step {step:,}  {split:<10}  {describe(scores)}{'  (best)' * is_best}")
         if split == "validation":

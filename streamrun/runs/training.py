@@ -1,7 +1,7 @@
 """The `train` job: trains, then scores the test split and runs the exporters with the best weights."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,17 +36,21 @@ class Outcome:
 
 
 def train(
-    config: Config, overrides: Overrides = (), run_dir: Path | None = None, listener: Listener | None = None
+    config: Config | Setup, overrides: Overrides = (), run_dir: Path | None = None, listener: Listener | None = None
 ) -> Outcome:
-    setup = prepare(config, overrides)
-    with torch_settings(setup.experiment.training, setup.graph.device):
+    setup = config if isinstance(config, Setup) else prepare(config, overrides)
+    listener = listener or Listener()
+    with torch_settings(setup.experiment.training, setup.graph.device), ExitStack() as stack:
         assembly = assemble(setup, Ranks())
         directory = RunDirectory.create(setup.experiment.name, run_dir)
+        stack.enter_context(directory.locked())
         record = {"name": setup.experiment.name, "status": "running", "reason": None, "started": now(), "ended": None}
         record |= provenance(setup)
         _write_experiment(directory, setup)
         directory.write_record(record)
-        with closing(Recorder(directory, assembly, listener or Listener())) as recorder:
+        listener.opened(directory, setup, 0)
+        stack.callback(lambda: listener.closed(directory.status()))
+        with closing(Recorder(directory, assembly, listener)) as recorder:
             try:
                 outcome = _run(setup, assembly, recorder)
             except BaseException as error:
