@@ -79,7 +79,7 @@ class Catalog:
     def _note_if_local(self, name: str, module: ModuleType) -> None:
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         for folder in self.folders:
-            if file.with_suffix("") in (stem := folder.joinpath(*name.split(".")), stem / "__init__"):
+            if file.parent / file.stem in (stem := folder.joinpath(*name.split(".")), stem / "__init__"):
                 setattr(module, _BESIDE_A_CONFIG, True)
                 self._modules[name] = module
                 self.local_files[file.relative_to(folder)] = file

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
+
+from streamrun.graph import kernels
 
 ACTIVATIONS = {
     "relu": nn.ReLU,
@@ -17,3 +19,10 @@ ACTIVATIONS = {
 
 Activation = Literal["relu", "gelu", "silu", "tanh", "sigmoid", "leaky_relu", "elu", "none"]
 Norm = Literal["batch", "layer", "none"]
+
+
+class Linear(nn.Linear):
+    """torch's layer with the fastest matrix product for its size."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.linear(input, self.weight, self.bias)

@@ -1,33 +1,157 @@
 """Losses. Each gives a total and a count, and leaves out missing targets."""
 
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, nll_loss
 
-from streamrun.components.targets import Classes, Logits, Regression, Values, check_classes, class_rows
-from streamrun.graph import MISSING, Loss, Spec
+from streamrun.components.targets import (
+    Classes,
+    Classification,
+    Logits,
+    Prediction,
+    Regression,
+    Truth,
+    Values,
+    check_classes,
+    class_rows,
+)
+from streamrun.errors import suggest
+from streamrun.graph import UNKNOWN, Loss, Mistake, Positive, Probability, Spec
 
-__all__ = ["MSE", "CrossEntropy"]
+__all__ = ["L1", "MSE", "NLL", "BinaryCrossEntropy", "CrossEntropy", "Huber"]
+
+Weight = Annotated[float, Field(ge=0)]
+
+_SUM = 2  # ATen's number for that reduction
 
 
 class CrossEntropy(nn.Module):
-    """The negative log-probability of the right class, from unnormalised scores."""
+    """The negative log-probability of the right class, from unnormalised scores: for rows, steps or pixels.
 
-    def __init__(self, logits: Spec, target: Spec) -> None:
+    class_weights: By class name, or a list in class order. The loss is then a weighted mean.
+    smoothing: The share of the target that is spread over all classes.
+    hardest: Counts only this share of each batch's items, those with the highest loss. It then depends on the batch.
+    """
+
+    weights: Tensor | None
+
+    def __init__(
+        self,
+        logits: Spec,
+        target: Spec,
+        *,
+        class_weights: dict[str, Weight] | list[Weight] | None = None,
+        smoothing: Probability = 0.0,
+        hardest: Annotated[float, Field(gt=0, le=1)] = 1.0,
+    ) -> None:
         super().__init__()
         check_classes(logits, target)
+        names = target.vocabulary or tuple(map(str, range(logits.item_shape[0])))
+        if isinstance(class_weights, dict):
+            for name in class_weights.keys() - set(names):
+                raise Mistake(f"'class_weights' names '{name}', which is not a class.{suggest(name, names)}")
+            class_weights = [class_weights.get(name, 1.0) for name in names]
+        if class_weights and len(class_weights) != len(names):
+            raise Mistake(f"'class_weights' has {len(class_weights)} values for {len(names)} classes.")
+        self.register_buffer("weights", torch.tensor(class_weights) if class_weights else None, persistent=False)
+        self.smoothing, self.hardest, self.compares_rows = smoothing, hardest, hardest < 1
+
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        return scores.log_softmax(1, torch.float32)
 
     def forward(self, logits: Logits, target: Classes) -> Loss:
         scores, ids = class_rows(logits, target)
-        left_out = ids < 0
-        return Loss(cross_entropy(scores, ids.masked_fill(left_out, MISSING), reduction="sum"), (~left_out).sum())
+        scores, ids, weights = self.log_probabilities(scores), ids.clamp(min=UNKNOWN), self.weights
+        if not self.smoothing and not self.compares_rows:
+            return Loss(*torch.ops.aten.nll_loss_forward.default(scores, ids, weights, _SUM, UNKNOWN))
+        counted = ids >= 0
+        counts = counted if weights is None else weights[ids] * counted
+        losses = nll_loss(scores, ids, weights, ignore_index=UNKNOWN, reduction="none")
+        if self.smoothing:
+            spread = (scores if weights is None else scores * weights).mean(1)
+            losses = (1 - self.smoothing) * losses - self.smoothing * torch.where(counted, spread, 0.0)
+        if self.compares_rows:
+            # Ranks, and not a top-k, since k is known only on the device.
+            ranks = losses.detach().masked_fill(~counted, -math.inf).argsort(descending=True, stable=True).argsort()
+            kept = ranks < (counted.sum().double() * self.hardest - 1e-9).ceil()
+            losses, counts = losses * kept, counts * kept
+        return Loss(losses.sum(), counts.sum())
+
+
+class NLL(CrossEntropy):
+    """`cross_entropy` for a model that gives log-probabilities. The parameters are the same."""
+
+    def log_probabilities(self, scores: Tensor) -> Tensor:
+        return scores.float()
+
+
+class BinaryCrossEntropy(Classification):
+    """A yes or no for each score, from unnormalised scores.
+
+    The target is two classes for one score, a 0 or 1 for each score, or a list of labels for each row.
+
+    positive_weight: What a yes weighs against a no.
+    """
+
+    positive_weight: Tensor
+
+    def __init__(self, logits: Spec, target: Spec, *, positive_weight: Positive = 1.0) -> None:
+        super().__init__(logits, target)
+        self.need_scores()
+        if not (self.binary or self.multi_label):
+            raise Mistake("takes one score for two classes, so give the model 'size: 1', or use cross_entropy.")
+        self.register_buffer("positive_weight", torch.tensor(positive_weight), persistent=False)
+
+    def forward(self, logits: Prediction, target: Truth) -> Loss:
+        scores, truth = self.scores(logits, target)
+        scores, counted = scores[:, 1] if self.binary else scores, truth >= 0
+        losses = binary_cross_entropy_with_logits(
+            scores.float(), truth.clamp(min=0).float(), pos_weight=self.positive_weight, reduction="none"
+        )
+        return Loss(torch.where(counted, losses, 0.0).sum(), counted.sum())
 
 
 class MSE(Regression):
     """The mean squared error. It trains on standardised values, and is reported in the target's own units."""
 
+    power = 2  # of the units
+
+    def cost(self, errors: Tensor) -> Tensor:
+        return errors.square()
+
     def forward(self, estimate: Values, target: Values) -> Loss:
-        errors, count = self.errors(estimate, target)
-        return Loss(errors.square().sum(0), count)
+        errors, present = self.errors(estimate, target)
+        return Loss(self.cost(errors).sum(0), present.sum())
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
-        return (total * self.std**2).sum() / count
+        return (total * self.std**self.power).sum() / count
+
+
+class L1(MSE):
+    """The mean absolute error. It trains on standardised values, and is reported in the target's own units."""
+
+    power = 1
+
+    def cost(self, errors: Tensor) -> Tensor:
+        return errors.abs()
+
+
+class Huber(MSE):
+    """Half the squared error up to `delta`, and linear beyond. It is reported in the target's own units.
+
+    delta: In the target's own units. By default its standard deviation, or 1 where it is not standardised.
+    """
+
+    delta: Tensor
+
+    def __init__(self, estimate: Spec, target: Spec, *, delta: Positive | None = None) -> None:
+        super().__init__(estimate, target)
+        self.register_buffer("delta", (delta / self.std).float() if delta else torch.ones(1), persistent=False)
+
+    def cost(self, errors: Tensor) -> Tensor:
+        within = torch.minimum(size := errors.abs(), self.delta)
+        return within * (size - within / 2)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from streamrun.components.layers import ACTIVATIONS, Activation, Norm
+from streamrun.components.layers import ACTIVATIONS, Activation, Linear, Norm
 from streamrun.graph import Count, Features, Mistake, OneOrMore, Probability, Size, Spec
 
 __all__ = ["MLP"]
@@ -33,13 +33,13 @@ class MLP(nn.Module):
         self.layers = nn.ModuleList()
         width = x.width
         for next_width in hidden:
-            self.layers.append(nn.Linear(width, width := next_width))
+            self.layers.append(Linear(width, width := next_width))
             if norm != "none":
                 self.layers.append(nn.BatchNorm1d(width) if norm == "batch" else nn.LayerNorm(width))
             self.layers.append(ACTIVATIONS[activation]())
             if dropout:
                 self.layers.append(nn.Dropout(dropout))
-        self.layers.append(nn.Linear(width, size))
+        self.layers.append(Linear(width, size))
 
     def forward(self, x: Features) -> Features:
         for layer in self.layers:

@@ -1,7 +1,7 @@
 """Ports: what a component accepts, checked on every edge before the run."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
@@ -17,12 +17,12 @@ class Port:
     """An element type, or several as in "int|float", and the names of a row's dimensions.
 
     `time` is a sequence's, `time?` allows one, and `...` stands for any number of others.
-    With `matched`, dimensions of one name must agree across the component's ports.
+    With `matched`, dimensions of one name must agree across the component's ports; with "time", only lengths.
     """
 
     element: str = "any"
     dims: str = "time? ..."
-    matched: bool = True
+    matched: bool | Literal["time"] = True
 
     def __str__(self) -> str:
         return f"{self.element}[{', '.join(self.dims.split())}]" if self.dims else self.element
@@ -54,7 +54,7 @@ class Port:
             elif len(spec.item_shape) > 1 and self.sizes(spec.but(shape=(1,))) is not None:
                 hint = " 'flatten' makes a vector of it."
             return f"takes {self}, and '{stream}' is {spec}.{hint}"
-        for name, size in sizes.items() if self.matched else ():
+        for name, size in sizes.items() if self.matched is True else ():
             other_size, other = bound.setdefault(name, (size, f"'{stream}', which is {spec}"))
             if size != other_size:
                 return f"gets '{stream}', which is {spec}, and its '{name}' does not match {other}."

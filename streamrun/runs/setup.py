@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from streamrun.components.foreign_metrics import adapted
 from streamrun.config.checking import plain
 from streamrun.config.experiment import Experiment, read_experiment
 from streamrun.config.layers import COMMAND_LINE, Overrides
@@ -25,8 +26,13 @@ from streamrun.plugins import Catalog
 Config = Path | Mapping[str, Any]
 
 
+class _Components(Catalog):
+    def find(self, name: str) -> Any:
+        return adapted(super().find(name))
+
+
 def component_catalog(folders: Sequence[Path] = ()) -> Catalog:
-    return Catalog("streamrun.components", "component", folders)
+    return _Components("streamrun.components", "component", folders)
 
 
 def reader_catalog(folders: Sequence[Path] = ()) -> Catalog:
