@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from streamrun.config.experiment import Experiment
-from streamrun.engine import choices, kernels
+from streamrun.engine import choices
 from streamrun.errors import Mistake
+from streamrun.graph import kernels
 from streamrun.plugins import Catalog
 
 _SET_BY_ENGINE = ("foreach", "fused", "capturable", "differentiable")
@@ -117,6 +118,7 @@ class Optimizer:
 
     def _prepare_adam(self, device: torch.device) -> None:
         self._steps = torch.zeros(len(self.weights), device=device)
+        self._ones = torch.ones_like(self._steps)
         steps = iter(self._steps.unbind())
         self._lists = []
         for group in self.groups:
@@ -128,9 +130,9 @@ class Optimizer:
             self._lists.append([detached, *([state[key] for state in states if key in state] for key in keys)])
 
     def _apply_adam(self, gradients: Gradients, skip: Tensor | None) -> None:
-        everyone = not any(gradient is None for gradient in gradients)
+        everyone = type(None) not in map(type, gradients)
         if everyone:
-            self._steps.add_(1)
+            self._steps.add_(self._ones)
         start = 0
         rates: list[Any] = self._rate_tensors or self.rates
         for group, lists, rate in zip(self.groups, self._lists, rates, strict=True):

@@ -1,5 +1,6 @@
 """One optimizer step, tensors in and tensors out. It runs as it stands on a CPU, and is captured whole on a GPU."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 from torch import Tensor
 
 from streamrun.config.training import Training
-from streamrun.engine import kernels
 from streamrun.engine.machine import precision
 from streamrun.engine.objective import Objective
 from streamrun.engine.optimizer import Gradients, Optimizer
 from streamrun.engine.ranks import Ranks
 from streamrun.engine.tally import Tally
+from streamrun.graph import kernels
 from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.graph.graph import Graph
+from streamrun.graph.node import Node
 from streamrun.graph.program import Program
 from streamrun.graph.routing import Routes
 from streamrun.graph.store import Layout, Store
@@ -46,9 +49,11 @@ class Step:
         self.tally = Tally(
             (n for n in graph.having(LOSS, METRIC) if n.declaration.returns is not Gathered), graph.device
         )
-        self.program = Program(graph, self.tally.nodes, store.stored)
+        self._held = [node for node in self.tally.nodes.values() if _can_wait(node, graph)]
+        computed = [name for node in self.tally.nodes.values() for name in _streams_for(node, node in self._held)]
+        self.program = Program(graph, computed, store.stored)
         self.precision = precision(training, graph.device)
-        self.model_weights = optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)]
+        self.model_weights = tuple(optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)])
         # With `deferred`, nothing is read back: a bad step and all after it are skipped, and counted in `skipped`.
         self.deferred = graph.device.type != "cpu"
         self.broken, self.skipped, self._one = (torch.full((), n, device=graph.device) for n in (0.0, 0.0, 1.0))
@@ -78,10 +83,22 @@ class Step:
                 routes = self.program.run(streams, layout.counts)
             if tally:
                 tally.add_all(streams)
+                for node in self._held if streams else ():
+                    whole = not self.program.routed
+                    if (
+                        values := [streams[s] for s in node.sources]
+                        if whole
+                        else routes.shared_rows(node.sources, node.cover)
+                    ):
+                        tally.hold(node.name, values)
             live = {}
             for name in self.objective.names:
                 if (loss := streams.get(name)) is not None:
-                    total, count, before = loss.total.detach().float(), loss.count, losses.get(name)
+                    total, count, before = loss.total.detach(), loss.count, losses.get(name)
+                    if total.dtype != torch.float32:
+                        total = total.float()
+                    if not self.deferred and isinstance(count, Tensor):
+                        count = count.item()
                     losses[name] = Loss(total + before.total, count + before.count) if before else Loss(total, count)
                     if loss.total.requires_grad:
                         live[name] = loss.total
@@ -101,7 +118,7 @@ class Step:
         if not totals:
             return [None] * len(self.model_weights)
         seeds = [f.expand(total.shape) if total.ndim else f for f, total in zip(factors, totals, strict=True)]
-        return torch.autograd.grad(totals, self.model_weights, seeds, retain_graph=keep, allow_unused=True)
+        return kernels.gradients(totals, seeds, self.model_weights, keep)
 
     def _clipped(self, gradients: Gradients) -> Gradients:
         """Never in place: autograd may hand two weights the same tensor."""
@@ -115,6 +132,18 @@ class Step:
     def _again(self, batches: Fed) -> tuple[Gradients, Any]:
         gradients, losses, _ = self._gradients(batches, None)
         return self._clipped(gradients), self.objective.value(losses)
+
+
+def _can_wait(node: Node, graph: Graph) -> bool:
+    """On a CPU each call costs more than a small metric's work, so it runs on many batches' inputs at once."""
+    specs = [graph.specs[name] for name in node.sources]
+    is_small = all(not spec.is_sequence and math.prod(spec.item_shape) <= 256 for spec in specs)
+    is_plain = not (node.weights or node.declaration.covers_any or getattr(node.instance, "compares_rows", False))
+    return graph.device.type == "cpu" and node.role == METRIC and is_small and is_plain
+
+
+def _streams_for(node: Node, held: bool) -> list[str]:
+    return [*node.sources, *node.cover.masks] if held else [node.name]
 
 
 def _plus(first: Gradients, second: Gradients) -> Gradients:

@@ -11,7 +11,10 @@ from torch import Tensor
 from streamrun.config.values import Ramp
 from streamrun.graph.declaration import LOSS
 from streamrun.graph.node import Node
+from streamrun.graph.program import ComponentError
 from streamrun.graph.values import Gathered
+
+HELD_ROWS = 4096
 
 
 @dataclass
@@ -32,8 +35,10 @@ class Tally:
 
     def __init__(self, nodes: Iterable[Node], device: torch.device) -> None:
         self.nodes, self.device = {node.name: node for node in nodes}, device
-        self.sums: dict[str, list[Tensor]] = {}
+        self.sums: dict[str, list[Any]] = {}  # float64 tensors or, for single numbers on a CPU, Python's floats
         self.gathered: dict[str, list[tuple[Any, ...]]] = {}
+        self.held: dict[str, list[list[Tensor]]] = {}
+        self._on_host = device.type == "cpu"
 
     def add_all(self, streams: Mapping[str, Any]) -> None:
         for name in self.nodes:
@@ -45,30 +50,59 @@ class Tally:
             items = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in result.items)
             self.gathered.setdefault(key, []).append(items)
             return
-        total, count = result
         if (sums := self.sums.get(key)) is None:
-            shapes = (getattr(part, "shape", ()) for part in result)
-            sums = self.sums[key] = [torch.zeros(shape, dtype=torch.float64, device=self.device) for shape in shapes]
-        sums[0].add_(total.detach() if total.requires_grad else total)
-        sums[1].add_(count)
+            sums = self.sums[key] = [self._zeros(getattr(part, "shape", ())) for part in result]
+        for index, part in enumerate(result):
+            if isinstance(part, Tensor):
+                part = part.item() if type(sums[index]) is float else part.detach()
+            sums[index] += part
+
+    def hold(self, name: str, inputs: list[Any]) -> None:
+        """Keeps a metric's inputs until there are enough to be worth a call."""
+        held = self.held.setdefault(name, [])
+        held.append(inputs)
+        if len(held) * inputs[0].shape[0] >= HELD_ROWS:
+            self._release(name)
 
     def clear(self) -> None:
         for sums in self.sums.values():
-            for tensor in sums:
-                tensor.zero_()  # in place: a captured graph keeps adding to these
+            # In place: a captured graph keeps adding to these tensors.
+            sums[:] = [part.zero_() if isinstance(part, Tensor) else 0.0 for part in sums]
         self.gathered.clear()
+        self.held.clear()
 
     def state(self) -> dict[str, Any]:
-        sums = {key: [tensor.cpu().clone() for tensor in sums] for key, sums in self.sums.items()}
-        return {"sums": sums, "gathered": self.gathered}
+        """Held inputs are saved as they are, so that a checkpoint does not change the order of any sum."""
+        sums = {
+            key: [torch.as_tensor(part, dtype=torch.float64).to("cpu", copy=True) for part in parts]
+            for key, parts in self.sums.items()
+        }
+        held = {name: [[tensor.detach() for tensor in inputs] for inputs in held] for name, held in self.held.items()}
+        return {"sums": sums, "gathered": self.gathered, "held": held}
 
     def absorb(self, state: dict[str, Any]) -> None:
         for key, sums in state["sums"].items():
             self.add(key, [tensor.to(self.device) for tensor in sums])
         for key, items in state["gathered"].items():
             self.gathered.setdefault(key, []).extend(items)
+        for name, held in state["held"].items():
+            self.held.setdefault(name, []).extend([tensor.to(self.device) for tensor in inputs] for inputs in held)
+
+    def _zeros(self, shape: tuple[int, ...]) -> Tensor | float:
+        return 0.0 if self._on_host and not shape else torch.zeros(shape, dtype=torch.float64, device=self.device)
+
+    @torch.no_grad()
+    def _release(self, name: str) -> None:
+        node = self.nodes[name]
+        assert node.call
+        try:
+            self.add(name, node.call(*map(torch.cat, zip(*self.held.pop(name), strict=True))))
+        except Exception as error:
+            raise ComponentError(node) from error
 
     def scores(self, with_tables: bool = False) -> Scores:
+        for name in list(self.held):
+            self._release(name)
         scores = Scores(values=dict.fromkeys(self.nodes))
         for key, (total, count) in self.state()["sums"].items():
             scores.counts[key] = float(count.sum())

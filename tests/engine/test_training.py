@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from streamrun.engine import kernels
 from streamrun.engine.ranks import Ranks
+from streamrun.graph import kernels
 from streamrun.runs import checkpoints
 from streamrun.runs.assembly import assemble
 from streamrun.runs.setup import prepare
