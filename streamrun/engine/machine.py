@@ -24,6 +24,11 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def is_host(device: torch.device) -> bool:
+    """Whether reading a value back is free."""
+    return device.type == "cpu"
+
+
 def choose_threads(graph: Graph, training: Training) -> int:
     """From the model's size and never from a timing, since the thread count changes the bits."""
     weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from streamrun.config.training import Training
-from streamrun.engine.machine import precision
+from streamrun.engine import machine
 from streamrun.engine.objective import Objective
 from streamrun.engine.optimizer import Gradients, Optimizer
 from streamrun.engine.ranks import Ranks
@@ -52,10 +52,10 @@ class Step:
         self._held = [node for node in self.tally.nodes.values() if _can_wait(node, graph)]
         computed = [name for node in self.tally.nodes.values() for name in _streams_for(node, node in self._held)]
         self.program = Program(graph, computed, store.stored)
-        self.precision = precision(training, graph.device)
+        self.precision = machine.precision(training, graph.device)
         self.model_weights = tuple(optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)])
         # With `deferred`, nothing is read back: a bad step and all after it are skipped, and counted in `skipped`.
-        self.deferred = graph.device.type != "cpu"
+        self.deferred = not machine.is_host(graph.device)
         self.broken, self.skipped, self._one = (torch.full((), n, device=graph.device) for n in (0.0, 0.0, 1.0))
 
     def __call__(self, batches: Fed) -> dict[str, Loss]:
@@ -139,7 +139,7 @@ def _can_wait(node: Node, graph: Graph) -> bool:
     specs = [graph.specs[name] for name in node.sources]
     is_small = all(not spec.is_sequence and math.prod(spec.item_shape) <= 256 for spec in specs)
     is_plain = not (node.weights or node.declaration.covers_any or getattr(node.instance, "compares_rows", False))
-    return graph.device.type == "cpu" and node.role == METRIC and is_small and is_plain
+    return machine.is_host(graph.device) and node.role == METRIC and is_small and is_plain
 
 
 def _streams_for(node: Node, held: bool) -> list[str]:

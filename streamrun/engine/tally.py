@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from streamrun.config.values import Ramp
+from streamrun.engine import machine
 from streamrun.graph.declaration import LOSS
 from streamrun.graph.node import Node
 from streamrun.graph.program import ComponentError
@@ -38,7 +39,7 @@ class Tally:
         self.sums: dict[str, list[Any]] = {}  # float64 tensors or, for single numbers on a CPU, Python's floats
         self.gathered: dict[str, list[tuple[Any, ...]]] = {}
         self.held: dict[str, list[list[Tensor]]] = {}
-        self._on_host = device.type == "cpu"
+        self._on_host = machine.is_host(device)
 
     def add_all(self, streams: Mapping[str, Any]) -> None:
         for name in self.nodes:
