@@ -1,6 +1,7 @@
 """What the commands have in common. Nothing here imports torch until it is called."""
 
 import gc
+import platform
 import re
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ def load_libraries() -> None:
     """Imports torch and Arrow the quick way."""
     if "torch" in sys.modules:
         return
+    _keep_freed_memory()
     gc.disable()  # collecting among the objects of an import finds nothing, and takes a fifth of its time
     try:
         import pyarrow
@@ -39,6 +41,16 @@ def load_libraries() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each step's tensors back to the kernel, and faulting them in again is an eighth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def split_source(words: Sequence[str]) -> tuple[Path | None, Sequence[str]]:

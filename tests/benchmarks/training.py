@@ -5,7 +5,7 @@ import statistics
 
 from tests.support import SHARED, read_csv
 
-# epochs, then the ratios to Lightning that are aimed for: steady state on a CPU and on a GPU, the whole command on a CPU
+# epochs, then the target ratios to Lightning: steady state on a CPU and on a GPU, the whole command on a CPU
 WORKLOADS = {"adult": (5, 4, 20, 3), "mnist_mlp": (5, 4, 20, 3), "mnist_convnet": (3, 2, 15, 2)}
 
 
