@@ -10,12 +10,18 @@ __all__ = ["Decode"]
 
 
 class Decode(nn.Module):
-    """The class with the highest score, or the class of each id, as text."""
+    """The class with the highest score, or the class of each id, as text.
 
-    def __init__(self, x: Spec) -> None:
+    join: Makes one text of a sequence of tokens, without `<s>` and `</s>`.
+    """
+
+    def __init__(self, x: Spec, *, join: bool = False) -> None:
         super().__init__()
         if x.vocabulary is None:
             raise Mistake("its input has no classes. Give the model 'size: <a labels stream>'.")
+        if join and not (x.is_sequence and x.spacing):
+            raise Mistake("'join' needs a sequence of words, characters or bytes from 'tokens'.")
+        self.spacing, self.join = x.spacing, join
         self.vocabulary, self.from_scores = x.vocabulary, x.element == "float"
         self.axis = -1 if x.width == len(x.vocabulary) and len(x.item_shape) < 3 else 1 + x.is_sequence
 
@@ -23,4 +29,4 @@ class Decode(nn.Module):
         return x.argmax(self.axis) if self.from_scores else x
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.but(element="text", vocabulary=self.vocabulary)
+        return spec.but(element="text", vocabulary=self.vocabulary, spacing=self.spacing, joined=self.join)

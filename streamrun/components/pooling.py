@@ -44,11 +44,14 @@ class Pool(nn.Module):
         if self.mode == "max":
             return torch.where(real, values, -torch.inf).max(1).values.masked_fill(lengths == 0, 0.0)
         if self.mode == "attention":
-            scores = self.scorer(values)
-            weights = scores.masked_fill(~real, torch.finfo(scores.dtype).min).softmax(1) * real
-            return (weights.mT @ values).flatten(1)
+            return (weights_over(self.scorer(values).mT, real.mT) @ values).flatten(1)
         total = (values * real).sum(1)
         return total if self.mode == "sum" else total / lengths.clamp(min=1)
+
+
+def weights_over(scores: Tensor, real: Tensor) -> Tensor:
+    """A softmax on the last axis over the real steps, and zeros where there are none."""
+    return scores.masked_fill(~real, torch.finfo(scores.dtype).min).softmax(-1) * real
 
 
 def last_step(x: Padded) -> Tensor:

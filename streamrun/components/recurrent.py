@@ -1,10 +1,11 @@
 """Recurrent layers."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from streamrun.components.cpu import Dropout
 from streamrun.components.pooling import last_step
 from streamrun.graph import Count, Mistake, Padded, Port, Probability, Spec, Steps
 
@@ -57,7 +58,7 @@ class RNN(nn.Module):
         self.layers = nn.ModuleList(
             recurrent_layer(cell, width, size) for width in widths for _ in range(self.directions)
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.bridge = nn.Linear(initial.width, len(self.layers) * size) if initial else None
         self.initial = nn.Parameter(torch.zeros(1, len(self.layers) * size)) if learn_initial else None
 
@@ -79,8 +80,13 @@ class RNN(nn.Module):
         return States(Padded(values, lengths), final)
 
 
+def first_state(layer: nn.Module, hidden: Tensor | None) -> Any:
+    """A hidden state in the form that the layer takes. An LSTM's cell state starts at zero."""
+    if hidden is None:
+        return None
+    hidden = hidden[None].contiguous()
+    return (hidden, torch.zeros_like(hidden)) if isinstance(layer, nn.LSTM) else hidden
+
+
 def _run(layer: nn.Module, values: Tensor, first: Tensor | None) -> Tensor:
-    if first is None:
-        return layer(values)[0]
-    first = first[None].contiguous()
-    return layer(values, (first, torch.zeros_like(first)) if isinstance(layer, nn.LSTM) else first)[0]
+    return layer(values, first_state(layer, first))[0]

@@ -1,6 +1,8 @@
 """From text to sequences of ids."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -15,6 +17,9 @@ from streamrun.graph import Column, Count, FilePath, Mistake, OneOrMore, Ragged,
 
 __all__ = ["Tokens"]
 
+Ngrams = OneOrMore[Annotated[Count, Field(le=32)]]
+Punctuation = Literal["own", "attached", "dropped"]
+
 
 class Tokens:
     """A text as a sequence of ids. A token outside the vocabulary is `<unk>`, and an empty cell has no tokens.
@@ -26,8 +31,8 @@ class Tokens:
     punctuation: Each mark is a token of its `own`, stays `attached` to its word, or is `dropped`.
     stop_words: Words to leave out: a list, or a file with one on each line.
     min_count: How often the training rows must hold a token for it to enter the vocabulary.
-    max_vocabulary: Keeps so many of the most frequent tokens.
-    vocabulary: A file with a token on each line, in place of those of the training rows.
+    max_vocabulary: Keeps so many of the most frequent tokens, or of the first in the file.
+    vocabulary: A file with a token on each line, or one of word vectors, in place of those of the training rows.
     start: Puts `<s>` before each text.
     end: Puts `</s>` after each text.
     max_length: Cuts a sequence to so many ids, `<s>` and `</s>` included.
@@ -41,10 +46,10 @@ class Tokens:
         column: Spec,
         *,
         unit: Literal["words", "characters", "bytes"] = "words",
-        ngrams: OneOrMore[Annotated[Count, Field(le=32)]] = [1],  # noqa: B006
+        ngrams: Ngrams = [1],  # noqa: B006
         lowercase: bool = False,
         strip_accents: bool = False,
-        punctuation: Literal["own", "attached", "dropped"] = "own",
+        punctuation: Punctuation = "own",
         stop_words: list[str] | FilePath | None = None,
         min_count: Count = 1,
         max_vocabulary: Count | None = None,
@@ -60,7 +65,7 @@ class Tokens:
         of_words = {"stop_words": stop_words, "punctuation": punctuation == "attached"}
         listed = {"ngrams": ngrams != [1], "vocabulary": vocabulary, "spell": spell}
         for applies, reason, options in [
-            (vocabulary, "the vocabulary comes from a file", counted),
+            (vocabulary, "the vocabulary comes from a file", {"min_count": min_count > 1}),
             (unit != "words", f"the unit is {unit}", of_words | {"spell": spell}),
             (unit == "bytes", "the unit is bytes", counted | listed),
             (
@@ -79,6 +84,9 @@ class Tokens:
         self.lowercase, self.strip_accents, self.stop_words = lowercase, strip_accents, stop_words
         self.min_count, self.max_vocabulary, self.file = min_count, max_vocabulary, vocabulary
         self.start, self.end, self.room = start, end, max_length and max_length - start - end
+        prose = punctuation == "own" and not column.shape
+        spacing = {"words": "prose" if prose else "spaces", "characters": "none", "bytes": "bytes"}[unit]
+        self.spacing = None if spell or self.ngrams != [1] else spacing
         self.marks = [UNKNOWN_TOKEN, *[START_TOKEN] * start, *[END_TOKEN] * end, *[BLANK_TOKEN] * bool(spell)]
 
     def fit(self, column: Column) -> dict[str, list[str]]:
@@ -88,7 +96,7 @@ class Tokens:
         if self.unit == "bytes":
             known = [chr(byte) for byte in range(256)]
         elif self.file:
-            known = [token for token in dict.fromkeys(self._normalised(read_words(self.file))) if token not in MARKS]
+            known = self._listed(self.file, column)
         else:
             known = self._frequent(column, stopped)
         return {"tokens": known, "stop_words": stopped}
@@ -111,10 +119,12 @@ class Tokens:
         return Ragged(ids, lengths + self.start + self.end)
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.but(vocabulary=(*self.marks, *self.fitted["tokens"]))
+        return spec.but(vocabulary=(*self.marks, *self.fitted["tokens"]), spacing=self.spacing)
 
-    def _normalised(self, tokens: list[str]) -> list[str]:
-        return tokenising.normalised(pa.array(tokens, pa.string()), self.lowercase, self.strip_accents).to_pylist()
+    def _normalised(self, tokens: Iterable[str]) -> list[str]:
+        return tokenising.normalised(
+            pa.array(list(tokens), pa.string()), self.lowercase, self.strip_accents
+        ).to_pylist()
 
     def _text(self, column: Column) -> pa.Array:
         text = tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents)
@@ -138,7 +148,18 @@ class Tokens:
             pieces = pieces.kept(~pc.is_in(pieces.tokens, pa.array(stop_words)).to_numpy(zero_copy_only=False))
         return pieces if self.ngrams == [1] else tokenising.ngrams(pieces, self.ngrams, " " * (self.unit == "words"))
 
-    def _frequent(self, column: Column, stop_words: list[str]) -> list[str]:
+    def _listed(self, file: FilePath, column: Column) -> list[str]:
+        listed = itertools.islice((token for token in read_words(file) if token not in MARKS), self.max_vocabulary)
+        known = list(dict.fromkeys(self._normalised(listed)))
+        if set(known).isdisjoint(self._counts(column, [])):
+            found = f" It begins with '{known[0]:.40}'." if known else ""
+            raise Mistake(
+                f"{file.name} should have a token on each line, and has none of column '{column.name}'.{found}"
+            )
+        # A file cannot show these on a line of their own.
+        return list(dict.fromkeys([*known, " ", "\n"])) if self.unit == "characters" or self.spell else known
+
+    def _counts(self, column: Column, stop_words: list[str]) -> Counter[str]:
         counts: Counter[str] = Counter()
         for chunk in column.chunks():
             pieces = self._split(chunk, stop_words)
@@ -146,6 +167,10 @@ class Tokens:
                 pieces = pieces.kept(tokenising.positions(pieces.lengths) < self.room)
             found = (tokenising.characters(pieces.tokens) if self.spell else pieces).tokens.value_counts()
             counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+        return counts
+
+    def _frequent(self, column: Column, stop_words: list[str]) -> list[str]:
+        counts = self._counts(column, stop_words)
         known = [token for token, count in counts.items() if count >= self.min_count and token not in ("", *MARKS)]
         if not known:
             often = f" {self.min_count} times" * (self.min_count > 1)

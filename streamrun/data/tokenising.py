@@ -6,9 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamrun.data.arrow import as_sequences
+
 UNKNOWN_TOKEN, START_TOKEN, END_TOKEN, BLANK_TOKEN = MARKS = ("<unk>", "<s>", "</s>", "<blank>")
 
 _PUNCTUATION = r"([^\pL\pN\pM\s])"
+_PROSE = [  # where the spaces around punctuation go away again
+    (r"(\d) ([.,:]) (\d)", r"\1\2\3"),
+    (r" (['\x{2019}-]) ", r"\1"),
+    (r" ([.,!?;:%…)\]}])", r"\1"),
+    (r"([(\[{¿¡]) ", r"\1"),
+]
 
 
 class Pieces(NamedTuple):
@@ -82,3 +90,15 @@ def ngrams(pieces: Pieces, sizes: list[int], between: str) -> Pieces:
     fits = left[:, None] >= np.array(sizes)
     begin, kind = np.nonzero(fits)
     return Pieces(pa.concat_arrays(runs).take(kind * len(tokens) + begin), row_sums(fits.sum(1), lengths))
+
+
+def joined(lists: pa.Array, spacing: str | None) -> pa.Array:
+    """One text for each list of tokens, without start and end tokens. See `Spec.spacing`."""
+    pieces = Pieces(lists.flatten(), pc.list_value_length(lists).to_numpy())
+    pieces = pieces.kept(~pc.is_in(pieces.tokens, pa.array([START_TOKEN, END_TOKEN])).to_numpy(zero_copy_only=False))
+    text = pc.binary_join(as_sequences(*pieces), " " if spacing in ("spaces", "prose") else "")
+    if spacing == "bytes":
+        return pa.array([item.encode("latin-1").decode(errors="replace") for item in text.to_pylist()], pa.string())
+    for pattern, instead in _PROSE if spacing == "prose" else ():
+        text = pc.replace_substring_regex(text, pattern, instead)
+    return text
