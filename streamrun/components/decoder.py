@@ -6,11 +6,12 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from streamrun.components.cpu import Dropout, RealSteps, linear
+from streamrun.components.layers import Dropout, Linear, RealSteps
 from streamrun.components.pooling import weights_over
 from streamrun.components.recurrent import Cell, Vector, first_state, recurrent_layer
 from streamrun.data.tokenising import END_TOKEN, START_TOKEN, UNKNOWN_TOKEN
 from streamrun.graph import Component, Count, Mistake, Padded, Probability, Spec, Steps, Tokens
+from streamrun.graph.kernels import linear
 
 __all__ = ["Decoder", "Generate"]
 
@@ -54,9 +55,9 @@ class Decoder(nn.Module):
         self.end = target.vocabulary.index(END_TOKEN)  # also the first input
         self.embedding = nn.Parameter(torch.randn(target.size, size) * 0.1)
         self.layers = nn.ModuleList(recurrent_layer(cell, size, size) for _ in range(layers))
-        self.bridge = nn.Linear(initial.width, layers * size) if initial else None
-        self.keys = nn.Linear(source.width, size, bias=False) if source else None
-        self.combine = nn.Linear(size + source.width, size) if source else None
+        self.bridge = Linear(initial.width, layers * size) if initial else None
+        self.keys = Linear(source.width, size, bias=False) if source else None
+        self.combine = Linear(size + source.width, size) if source else None
         self.output = None if tied else nn.Parameter(torch.randn(target.size, size) * size**-0.5)
         self.bias, self.dropout = nn.Parameter(torch.zeros(target.size)), Dropout(dropout)
 
@@ -75,7 +76,7 @@ class Decoder(nn.Module):
         return [first_state(layer, first) for layer, first in zip(self.layers, firsts, strict=True)]
 
     def remember(self, source: Padded | None) -> Memory | None:
-        return Memory(linear(source.values, self.keys.weight), source) if self.keys and source else None
+        return Memory(self.keys(source.values), source) if self.keys and source else None
 
     def advance(self, ids: Tensor, states: list[Any]) -> tuple[Tensor, list[Any]]:
         values, after = nn.functional.embedding(ids, self.embedding), []
@@ -89,7 +90,7 @@ class Decoder(nn.Module):
         if not (memory and self.combine):
             return outputs
         context = weights_over(outputs @ memory.keys.mT, memory.source.mask[:, None]) @ memory.source.values
-        return linear(self.dropout(torch.cat([outputs, context], 2)), self.combine.weight, self.combine.bias).tanh()
+        return self.combine(self.dropout(torch.cat([outputs, context], 2))).tanh()
 
     def score(self, outputs: Tensor) -> Tensor:
         return linear(self.dropout(outputs), self.embedding if self.output is None else self.output, self.bias)

@@ -5,7 +5,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.cpu import Dropout, RealSteps, linear
+from streamrun.components.layers import Dropout, Linear, RealSteps
 from streamrun.data.tokenising import UNKNOWN_TOKEN
 from streamrun.data.word_lists import read_vectors
 from streamrun.graph import (
@@ -22,6 +22,7 @@ from streamrun.graph import (
     Probability,
     Spec,
 )
+from streamrun.graph.kernels import linear
 
 __all__ = ["Embedding", "OneHot", "Spelling", "Unembed"]
 
@@ -78,7 +79,7 @@ class Unembed(nn.Module):
             raise Mistake("'embedding' should name a component of the type embedding.")
         self.tied = (embedding,)  # in a tuple, so that its weights are saved, frozen and loaded only under its own name
         tokens, width = embedding.weight.shape
-        self.project = nn.Identity() if x.width == width else nn.Linear(x.width, width)
+        self.project = nn.Identity() if x.width == width else Linear(x.width, width)
         self.bias = nn.Parameter(torch.zeros(tokens))
 
     def forward(self, x: Features) -> Features:
@@ -118,7 +119,7 @@ class Spelling(nn.Module):
         super().__init__()
         self.kernel = kernel
         self.embedding = nn.Embedding(len(vocabulary_of(letters)), embedding_size)
-        self.filters, self.dropout = nn.Linear(kernel * embedding_size, size), Dropout(dropout)
+        self.filters, self.dropout = Linear(kernel * embedding_size, size), Dropout(dropout)
 
     def forward(self, letters: Annotated[Padded, Port("int", "time letters")]) -> Padded:
         steps = RealSteps(letters)
@@ -126,5 +127,5 @@ class Spelling(nn.Module):
         margins = (0, 0, self.kernel // 2, (self.kernel - 1) // 2)
         margined, length = nn.functional.pad(vectors, margins), vectors.shape[1]
         windows = torch.cat([margined[:, start : start + length] for start in range(self.kernel)], 2)
-        found = linear(windows, self.filters.weight, self.filters.bias).max(1).values
+        found = self.filters(windows).max(1).values
         return Padded(steps.padded(self.dropout(found.relu())), letters.lengths)

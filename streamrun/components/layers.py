@@ -2,9 +2,12 @@
 
 from typing import Literal
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
-from streamrun.graph import kernels
+from streamrun.graph import Padded, kernels
 
 ACTIVATIONS = {
     "relu": nn.ReLU,
@@ -26,3 +29,46 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return kernels.linear(input, self.weight, self.bias)
+
+
+def on_cpu(x: Tensor) -> bool:
+    """False also during the dry run's watch, which has to see what a GPU would run."""
+    return x.is_cpu and not has_torch_function((x,))
+
+
+class Dropout(nn.Dropout):
+    """Draws its mask as 16-bit numbers in bulk, at a tenth of torch's cost. The seed comes from torch's generator."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or not self.p:
+            return x
+        dropped = round(self.p * 2**16)
+        if x.numel() < 2**12 or not 0 < dropped < 2**16 or not on_cpu(x):
+            return super().forward(x)
+        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
+        mask = (bits.view(np.uint16)[: x.numel()] >= dropped) * np.float32(2**16 / (2**16 - dropped))
+        return x * torch.from_numpy(mask).view(x.shape).to(x.dtype)
+
+
+class RealSteps:
+    """Lays out a batch's steps as rows, for layers that treat each step alone. On a CPU, most padding is left out."""
+
+    def __init__(self, x: Padded) -> None:
+        self.shape, self.index = x.values.shape[:2], None
+        if on_cpu(x.values) and (count := _round_up(max(1, int(x.lengths.sum())))) < 0.9 * self.shape.numel():
+            self.index = x.mask.flatten().argsort(descending=True, stable=True)[:count]
+
+    def packed(self, padded: Tensor) -> Tensor:
+        rows = padded.flatten(0, 1)
+        return rows if self.index is None else rows.index_select(0, self.index)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        if self.index is not None:
+            rows = rows.new_zeros(self.shape.numel(), *rows.shape[1:]).index_copy_(0, self.index, rows)
+        return rows.unflatten(0, self.shape)
+
+
+def _round_up(count: int) -> int:
+    """By at most an eighth. oneDNN compiles a kernel for each shape, so it should meet few."""
+    step = 1 << max(0, count.bit_length() - 4)
+    return -(-count // step) * step

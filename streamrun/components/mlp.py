@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from streamrun.components.layers import ACTIVATIONS, Activation, Linear, Norm
+from streamrun.components.layers import ACTIVATIONS, Activation, Dropout, Linear, Norm
 from streamrun.graph import Count, Features, Mistake, OneOrMore, Probability, Size, Spec
 
 __all__ = ["MLP"]
@@ -38,7 +38,7 @@ class MLP(nn.Module):
                 self.layers.append(nn.BatchNorm1d(width) if norm == "batch" else nn.LayerNorm(width))
             self.layers.append(ACTIVATIONS[activation]())
             if dropout:
-                self.layers.append(nn.Dropout(dropout))
+                self.layers.append(Dropout(dropout))
         self.layers.append(Linear(width, size))
 
     def forward(self, x: Features) -> Features:

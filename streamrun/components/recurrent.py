@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.cpu import Dropout
+from streamrun.components.layers import Dropout
 from streamrun.components.pooling import last_step
 from streamrun.graph import Count, Mistake, Padded, Port, Probability, Spec, Steps
 

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.cpu import Dropout, RealSteps, linear, on_cpu
+from streamrun.components.layers import Dropout, RealSteps, on_cpu
 from streamrun.graph import Count, Mistake, Padded, Probability, Spec, Steps
+from streamrun.graph.kernels import linear
 
 __all__ = ["Transformer"]
 

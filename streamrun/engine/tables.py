@@ -12,6 +12,7 @@ from streamrun.config.training import Training
 from streamrun.data.arrow import as_sequences, from_numpy, shape_of
 from streamrun.data.column import take
 from streamrun.data.dataset import Rows
+from streamrun.data.tokenising import joined
 from streamrun.engine.passes import run_pass
 from streamrun.engine.tally import Tally
 from streamrun.graph.declaration import ENCODER, LOSS, METRIC
@@ -109,7 +110,9 @@ class Table:
             array = from_numpy(values, np.isnan(values) if spec.element == "float" else values == MISSING)
         else:
             array = from_numpy(values)
-        return as_sequences(array, value.lengths.cpu().numpy()) if isinstance(value, Padded) else array
+        if isinstance(value, Padded):
+            array = as_sequences(array, value.lengths.cpu().numpy())
+        return joined(array, spec.spacing) if spec.joined else array
 
 
 @torch.no_grad()

@@ -134,9 +134,13 @@ class _Builder:
         }
         values |= {argument.name: spec_argument(argument, node, known) for argument in declaration.spec_arguments}
         with blamed_on(node):
-            if declaration.is_class:
-                return declaration.target(**values)
-            return functools.partial(declaration.target, **values) if values else declaration.target
+            if not declaration.is_class:
+                return functools.partial(declaration.target, **values) if values else declaration.target
+            instance = declaration.target(**values)
+            if self.train and hasattr(instance, "initialise"):
+                with torch.no_grad():
+                    instance.initialise()
+            return instance
 
     def _add_encoder(self, node: Node) -> None:
         saved = self.fitted.get(node.name)
@@ -199,7 +203,7 @@ class _Builder:
                 return spec.meaning_from(self.specs[stream])
         source = self.specs[node.sources[0]]
         if not node.weights and not node.sources[1:] and (source.shape, source.element) == (spec.shape, spec.element):
-            return spec.but(vocabulary=source.vocabulary, names=source.names)
+            return spec.but(vocabulary=source.vocabulary, names=source.names, spacing=source.spacing)
         return spec
 
     def _learn_meaning(self, node: Node) -> None:

@@ -27,6 +27,8 @@ class Spec:
     scale: Scale | None = None
     names: tuple[str, ...] | None = None  # of a vector's elements, for export headers
     timeline: str | None = None  # the stream whose lengths a sequence has
+    spacing: str | None = None  # how tokens make a text: with `spaces`, as `prose`, with `none` between, or as `bytes`
+    joined: bool = False  # a sequence of tokens is exported as one text
 
     @property
     def is_sequence(self) -> bool:
@@ -50,7 +52,7 @@ class Spec:
         return replace(self, **changes)
 
     def meaning_from(self, other: "Spec") -> "Spec":
-        return self.but(vocabulary=other.vocabulary, scale=other.scale, names=other.names)
+        return self.but(vocabulary=other.vocabulary, scale=other.scale, names=other.names, spacing=other.spacing)
 
     def __str__(self) -> str:
         return (
