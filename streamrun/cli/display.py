@@ -3,13 +3,15 @@
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from streamrun.cli.shared import printable
-from streamrun.engine.loop import Progress
 from streamrun.runs.listener import Listener
+
+if TYPE_CHECKING:
+    from streamrun.engine.loop import Progress
 
 QUIET_SECONDS = 30
 
@@ -28,7 +30,7 @@ class Lines(Listener):
         self.spoke = time.monotonic()
         click.echo(printable(message), err=True)
 
-    def training(self, progress: Progress, total_steps: int) -> None:
+    def training(self, progress: "Progress", total_steps: int) -> None:
         self.progress, self.total_steps = progress, total_steps
         self.started, self.first_step = time.monotonic(), progress.step
 
@@ -53,7 +55,7 @@ class Bar(Lines):
         else:
             super().say(message)
 
-    def training(self, progress: Progress, total_steps: int) -> None:
+    def training(self, progress: "Progress", total_steps: int) -> None:
         from rich import progress as rich
         from rich.console import Console
 

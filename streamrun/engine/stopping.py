@@ -49,15 +49,15 @@ class Judge:
                 problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")
         self.best = self.patient = Goal(None, 1)
         with problems.collect(experiment.place("training.best"), "training.best"):
-            self.best = self.patient = self._goal(training.best)
+            self.best = self.patient = self.goal(training.best)
         if self.stopping and (self.stopping.metric or self.stopping.mode):
             with problems.collect(experiment.place("training.early_stopping"), "training.early_stopping"):
-                self.patient = self._goal(Best(metric=self.stopping.metric or self.best.name, mode=self.stopping.mode))
+                self.patient = self.goal(Best(metric=self.stopping.metric or self.best.name, mode=self.stopping.mode))
         self.targets = []
         for name, value in training.stop_at.items():
             with problems.collect(experiment.place("training.stop_at"), "training.stop_at"):
                 mode = training.best.mode if name == self.best.name else None
-                self.targets.append((self._goal(Best(metric=name, mode=mode)), value))
+                self.targets.append((self.goal(Best(metric=name, mode=mode)), value))
         problems.raise_any()
 
     def is_best(self, scores: Scores, standing: Standing) -> bool:
@@ -80,7 +80,7 @@ class Judge:
                 return f"stopped early: {self.patient} did not improve in {count} validation{'s' * (count > 1)}"
         return None
 
-    def _goal(self, best: Best) -> Goal:
+    def goal(self, best: Best) -> Goal:
         higher: bool | None = False
         if best.metric is not None:
             if best.metric not in self.names:

@@ -1,9 +1,16 @@
 """How a job tells its caller what is happening. The base class hears nothing."""
 
-from streamrun.engine.loop import Progress
-from streamrun.engine.tally import Scores
-from streamrun.runs.directory import RunDirectory
-from streamrun.runs.setup import Setup
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # commands that need no torch print through listeners too
+    from streamrun.engine.loop import Progress
+    from streamrun.engine.tally import Scores
+    from streamrun.runs.directory import RunDirectory
+    from streamrun.runs.setup import Setup
 
 
 class Listener:
@@ -30,6 +37,20 @@ class Listener:
 
     def closed(self, status: str) -> None:
         """The last call after `opened`: the run is finished, failed or interrupted."""
+
+
+def together(*listeners: Listener) -> Listener:
+    """One listener that passes everything on to all of these."""
+
+    def tell(methods: list[Callable[..., None]], *arguments: Any, **named: Any) -> None:
+        for method in methods:
+            method(*arguments, **named)
+
+    joined = Listener()
+    for name in vars(Listener):
+        if not name.startswith("_"):
+            setattr(joined, name, partial(tell, [getattr(listener, name) for listener in listeners]))
+    return joined
 
 
 def describe(scores: Scores) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamrun.config.layers import COMMAND_LINE, Overrides
 from streamrun.config.tree import Origin, from_python, shown
-from streamrun.data.dataset import Rows
+from streamrun.data.dataset import Dataset, Rows
 from streamrun.data.declaration import declare_split
 from streamrun.data.source import Source
 from streamrun.engine.machine import torch_settings
@@ -52,13 +52,18 @@ class Streaming:
         """Those that the config runs on a split or, where the user chose the rows, all."""
         return self.graph.having(EXPORTER) if chosen else exporters_by_split(self.setup)[label]
 
+    def dataset_named(self, name: str | None) -> Dataset:
+        """The data set that new rows are like."""
+        datasets = self.setup.datasets
+        if name is None and len(datasets) > 1:
+            raise Mistake(f"say which data set the rows are like, with --dataset: {', '.join(datasets)}.")
+        if (name := name or next(iter(datasets))) not in datasets:
+            raise Mistake(f"no data set is named '{name}'.{suggest(name, datasets)}")
+        return datasets[name]
+
     def new_rows(self, data: Sequence[str], dataset_name: str | None) -> SplitRows:
         """Files given as FILE or COLUMN=FILE, read with the options of the data set."""
-        datasets = self.setup.datasets
-        if dataset_name is None and len(datasets) > 1:
-            raise Mistake(f"say which data set the rows are like, with --dataset: {', '.join(datasets)}.")
-        if (name := dataset_name or next(iter(datasets))) not in datasets:
-            raise Mistake(f"no data set is named '{name}'.{suggest(name, datasets)}")
+        like = self.dataset_named(dataset_name)
         by_column: dict[str, list[str]] = {}
         for entry in data:
             column, _, file = ("", "", entry) if "=" not in entry or Path(entry).exists() else entry.partition("=")
@@ -66,12 +71,12 @@ class Streaming:
         if "" in by_column and len(by_column) > 1:
             raise Mistake("give --data as FILE or as COLUMN=FILE, not as both.")
         tree = from_python({"files": by_column.get("") or by_column}, Origin(COMMAND_LINE, Path.cwd()))
-        reading = declare_split(datasets[name].config, "data", tree, self.setup.readers, new=True).reading
+        reading = declare_split(like.config, "data", tree, self.setup.readers, new=True).reading
         assert reading
-        source = Source(reading, datasets[name].wanted)
+        source = Source(reading, like.wanted)
         if not len(source.table):
             raise Mistake(f"{data[0]} holds no rows.")
-        return {name: Rows(source, np.arange(len(source.table)))}
+        return {like.name: Rows(source, np.arange(len(source.table)))}
 
     @contextmanager
     def table(self, rows: SplitRows, label: str, exporter: Node | None = None) -> Iterator[Table]:

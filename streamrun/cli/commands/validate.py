@@ -15,20 +15,31 @@ if TYPE_CHECKING:
 @click.argument("source", metavar="CONFIG|RUN", type=click.Path(path_type=Path))
 @overrides_argument
 @json_option
-def command(source: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+@click.option(
+    "--graph",
+    "graph_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw a config's graph: .mmd or .md for Mermaid, .dot or .svg.",
+)
+def command(source: Path, overrides: tuple[str, ...], as_json: bool, graph_file: Path | None) -> None:
     """Check a config with its data, or score a run on the validation split."""
     if existing(source).is_dir():
+        if graph_file:
+            raise click.UsageError(f"--graph draws a config. Give {source / 'config.yaml'}.")
         return print_scores(source, overrides, "validation", as_json)
     if as_json:
         raise click.UsageError("--json prints the scores of a run. This is a config.")
     load_libraries()
     from streamrun.cli.display import print_table
+    from streamrun.data.atomic import replacing
     from streamrun.engine.machine import torch_settings
     from streamrun.engine.ranks import Ranks
     from streamrun.graph.declaration import LOSS
     from streamrun.runs.assembly import assemble, data_notes, encode_splits
+    from streamrun.runs.drawing import boxes_of, drawer_for
     from streamrun.runs.setup import prepare
 
+    draw = graph_file and drawer_for(graph_file)
     setup = prepare(source, overrides)
     trains = bool(setup.graph.having(LOSS)) or any(
         w.requires_grad for n in setup.graph.nodes.values() for w in n.weights
@@ -38,6 +49,9 @@ def command(source: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     print_table(["stream", "made by", "type", f"rows ({' / '.join(setup.splits)})", "inputs"], _streams(setup))
     for note in data_notes(stores):
         click.echo(printable(note))
+    if graph_file and draw:
+        with replacing(graph_file) as stream:
+            stream.write(draw(boxes_of(setup.graph)).encode())
     click.echo(f"{source} is valid{'.' if trains else ', and has nothing to train.'}")
 
 
