@@ -13,6 +13,8 @@ import click
 import streamrun
 from streamrun.cli import commands
 from streamrun.cli.shared import printable
+from streamrun.cli.waiting import watcher
+from streamrun.data.progress import watched_by
 from streamrun.errors import Failure, Interrupted, Mistake, suggest
 
 
@@ -35,7 +37,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with watched_by(watcher):
+                return super().invoke(ctx)
         except (Mistake, Failure, Interrupted) as error:
             click.echo(printable(str(error)), err=True)
             ctx.exit(128 + error.signal if isinstance(error, Interrupted) else 2 if isinstance(error, Mistake) else 1)

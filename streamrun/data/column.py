@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamrun.config.tree import STANDARD_INPUT
 from streamrun.data import cells
 from streamrun.data.arrow import is_sequence, leaves, shape_of, whole
 from streamrun.data.dataset import Rows
@@ -65,8 +66,9 @@ class Column:
 
     def numbers(self) -> np.ndarray:
         """The elements of all cells as float64, NaN where missing, shaped (rows or sequence items, *fixed axes)."""
+        name, rows = self.parts[0]
         try:
-            values = cells.as_numbers(leaves(self.raw()), self.parts[0][1].source.reading.missing)
+            values = cells.as_numbers(leaves(self.raw()), rows.source.reading.missing, rows.source.decimal_mark(name))
         except cells.BadCell as bad:
             raise self.mistake(bad.index, str(bad), of_element=True) from None
         return values.reshape(-1, *(size for size in self.shape if size is not None))
@@ -82,7 +84,8 @@ class Column:
     def folder(self, index: int) -> Path:
         """The folder of the file that holds a cell, from which a path in it starts."""
         name, rows, number = self._find(index)
-        return rows.source.locate(number, name)[0].parent
+        file = rows.source.locate(number, name)[0]
+        return Path.cwd() if file.name == STANDARD_INPUT else file.parent
 
     def note(self, count: int, what: str) -> None:
         """Has the log say, once for the split, that so many cells are `what`."""

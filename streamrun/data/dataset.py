@@ -1,14 +1,17 @@
 """A named data set: its splits, each read when it is first asked for."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from streamrun.config.tree import shown
 from streamrun.data.declaration import DatasetConfig
 from streamrun.data.source import Source
-from streamrun.data.splits import rows_of
+from streamrun.data.splits import divide
 from streamrun.errors import Mistake, Problems
 
 
@@ -34,29 +37,57 @@ class Rows(NamedTuple):
 
 class Dataset:
     def __init__(self, config: DatasetConfig, wanted: Sequence[str], seed: int) -> None:
-        self.config, self.name, self.wanted, self.seed = config, config.name, wanted, seed
+        self.config, self.name, self.seed = config, config.name, seed
+        self.wanted = list(dict.fromkeys([*wanted, *config.columns]))
         self.sources: dict[str, Source] = {}
         self._rows: dict[str, Rows] = {}
 
     def rows(self, split: str) -> Rows:
-        if split not in self._rows:
-            problems = Problems()
-            with problems.collect(self.config.splits[split].place, self.config.splits[split].key):
-                self._rows[split] = self._read(split)
-            problems.raise_any()
-        return self._rows[split]
+        problems = Problems()
+        with problems.collect(self.config.splits[split].place, self.config.splits[split].key):
+            if split not in self._rows:
+                self._read(self.owner(split))
+            if not (rows := self._rows[split]).size:
+                raise Mistake(f"has no rows, of the {len(rows.source.table):,} that its files hold.")
+        problems.raise_any()
+        return rows
 
     def owner(self, split: str) -> str:
         """The split whose files hold this one's rows."""
         return split if self.config.splits[split].reading else "train"
 
-    def _read(self, split: str) -> Rows:
-        owner = self.owner(split)
+    def _read(self, owner: str) -> None:
+        reading = self.config.splits[owner].reading
+        assert reading
         if owner not in self.sources:
-            reading = self.config.splits[owner].reading
-            assert reading
             self.sources[owner] = Source(reading, self.wanted)
-        rows = Rows(self.sources[owner], rows_of(self.config, split, self.sources[owner], self.seed))
-        if not rows.size:
-            raise Mistake(f"has no rows, of the {len(rows.source.table):,} that its files hold.")
-        return rows
+        divided = divide(self.config, owner, self.sources[owner], self.seed)
+        found = {name: Rows(self.sources[owner], numbers) for name, numbers in divided.items()}
+        for (name, rows), (other, others) in itertools.product(found.items(), self._rows.items()):
+            _check_apart(name, rows, other, others)
+        self._rows |= found
+
+
+def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:
+    """Rows in two splits are noted where the config names their file twice, and refused where a glob swept it in."""
+    source, theirs = rows.source, others.source
+    mine, known = ({f.resolve(): f for files in s.files.values() for f in files} for s in (source, theirs))
+    for inner, outer in ((mine, known), (known, mine)):
+        for path in inner:
+            for parent in outer.keys() & path.parents:
+                raise Mistake(f"{shown(path)} lies inside {shown(parent)}, so {other} and {name} would share its rows.")
+    for path in sorted(mine.keys() & known.keys()):
+        file, same = mine[path], known[path]
+        if not (count := len(np.intersect1d(_within(rows, file), _within(others, same), assume_unique=True))):
+            continue
+        patterns = source.globbed.get(file), theirs.globbed.get(same)
+        if patterns[0] != patterns[1]:
+            pattern = Path(patterns[1] or patterns[0] or "").name
+            raise Mistake(f"{shown(file)} is in both {other} and {name}, since {pattern} matches it. Narrow the glob.")
+        if source.reading.options == theirs.reading.options:
+            source.notes.append(f"{count:,} rows of {shown(file)} are in both {other} and {name}.")
+
+
+def _within(rows: Rows, file: Path) -> np.ndarray:
+    start, stop = rows.source.span(file)
+    return rows.numbers[slice(*np.searchsorted(rows.numbers, [start, stop]))] - start

@@ -1,6 +1,8 @@
 """All the rows that a split's files hold, as one Arrow table."""
 
 import bisect
+import itertools
+import tempfile
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,18 +11,25 @@ from pathlib import Path
 import pyarrow as pa
 
 from streamrun.config.tree import shown
+from streamrun.data import cells
 from streamrun.data.declaration import Reading
-from streamrun.data.files import expand, fingerprint
+from streamrun.data.files import expand, is_pattern, is_stream, spooled
+from streamrun.data.fingerprints import fingerprint
+from streamrun.data.joining import joined
+from streamrun.data.readers.headers import matched
 from streamrun.errors import Mistake, Problem
 
 
 class Source:
     def __init__(self, reading: Reading, wanted: Sequence[str]) -> None:
         self.reading, self.wanted = reading, wanted
-        self.files = {column: [f for name in names for f in expand(name)] for column, names in reading.files.items()}
+        self._marks: dict[str, str | None] = {}
+        self.globbed: dict[Path, str] = {}  # the pattern that found a file
+        self.files = {column: self._find(names) for column, names in reading.files.items()}
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
         tables = {column: self._read_all(column) for column in self.files}
         self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
+        self.notes = [f"{count:,} {what}." for what, count in getattr(reading.reader, "notes", {}).items() if count]
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -37,16 +46,38 @@ class Source:
         place = getattr(self.reading.reader, "place", None)
         return place(file, row, self.wanted) if place else f"{shown(file)} (row {row})"
 
+    def decimal_mark(self, column: str) -> str | None:
+        if column not in self._marks:
+            self._marks[column] = self.reading.decimal or cells.decimal_mark(self.table, column)
+        return self._marks[column]
+
+    def span(self, file: Path) -> tuple[int, int]:
+        """The first row of a file, and the one after its last."""
+        column = next(column for column, files in self.files.items() if file in files)
+        index = self.files[column].index(file)
+        return self._starts[column][index], [*self._starts[column], len(self.table)][index + 1]
+
+    @cached_property
+    def _spool(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="streamrun-")
+
+    def _find(self, names: Sequence[str]) -> list[Path]:
+        found: dict[Path, Path] = {}
+        for name in names:
+            takes_folder = "/" in self.reading.reader.extensions
+            files = [spooled(name, Path(self._spool.name))] if is_stream(name) else expand(name, takes_folder)
+            for file in files:
+                if file.resolve() in found:
+                    raise Mistake(f"names {shown(file)} twice, so its rows could be both trained on and held out.")
+                found[file.resolve()] = file
+            self.globbed |= dict.fromkeys(files, name) if is_pattern(name) else {}
+        return list(found.values())
+
     def _read_all(self, column: str | None) -> pa.Table:
         files = self.files[column]
         tables = [self._read(file) for file in files]
-        self._starts[column] = [0]
-        for file, table in zip(files, tables, strict=True):
-            self._starts[column].append(self._starts[column][-1] + len(table))
-            if odd := set(table.column_names) ^ set(tables[0].column_names):
-                raise Mistake(Problem(f"its columns differ from {shown(files[0])}'s in '{min(odd)}'.", shown(file)))
-        self._starts[column].pop()
-        return pa.concat_tables(tables, promote_options="permissive")
+        self._starts[column] = list(itertools.accumulate(map(len, tables[:-1]), initial=0))
+        return joined(files, tables)
 
     def _read(self, file: Path) -> pa.Table:
         try:
@@ -57,7 +88,7 @@ class Source:
             ) from None
         if not batches:
             raise Mistake(Problem("holds no rows.", shown(file)))
-        return pa.Table.from_batches(batches)
+        return pa.Table.from_batches(batches).rename_columns(matched(batches[0].schema.names, self.wanted))
 
     def _aligned(self, tables: dict[str | None, pa.Table]) -> pa.Table:
         if len({len(table) for table in tables.values()}) > 1:

@@ -3,9 +3,14 @@
 import zlib
 
 import numpy as np
+import pyarrow as pa
 
-from streamrun.data.declaration import DatasetConfig
+from streamrun.config.tree import place_of, shown
+from streamrun.data import cells
+from streamrun.data.declaration import DatasetConfig, Split
+from streamrun.data.selection import row_range
 from streamrun.data.source import Source
+from streamrun.errors import Mistake, Problem, suggest
 
 
 def generator(seed: int, *purpose: str | int) -> np.random.Generator:
@@ -13,14 +18,147 @@ def generator(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.default_rng([seed, *(zlib.crc32(p.encode()) if isinstance(p, str) else p for p in purpose)])
 
 
-def rows_of(config: DatasetConfig, split: str, source: Source, seed: int) -> np.ndarray:
-    """The split's row numbers in ascending order. Train and the splits taken out of it partition their source."""
+def divide(config: DatasetConfig, owner: str, source: Source, seed: int) -> dict[str, np.ndarray]:
+    """Ascending row numbers for the split that owns a source, and for those taken out of it. No row is in two."""
+    own = _picked(config.splits[owner], source)
+    masks = {owner: own}
+    if owner == "train":
+        taken = {name: split for name, split in config.splits.items() if not split.reading}
+        picked = {name: _picked(split, source) for name, split in taken.items() if split.selection.picks}
+        if len(picked) == 2 and (both := picked["validation"] & picked["test"]).any():
+            place = source.place(int(both.argmax()))
+            raise _mistake(taken["test"], f"shares {both.sum():,} rows with validation. The first is at {place}.")
+        whole = int(own.sum())
+        for mask in picked.values():
+            own &= ~mask
+        masks |= picked
+        if len(picked) < len(taken):
+            masks |= _drawn(config, source, own, whole, seed)
+    return {name: _numbers(mask, config.splits[name].selection.limit) for name, mask in masks.items()}
+
+
+def _numbers(mask: np.ndarray, limit: int | None = None) -> np.ndarray:
+    # Large data has one of these for every row, in memory.
+    numbers = np.arange(len(mask), dtype=np.int32 if len(mask) < 2**31 else np.int64)[mask]
+    return numbers[:limit].copy() if limit else numbers
+
+
+def _picked(split: Split, source: Source) -> np.ndarray:
     size = len(source.table)
-    shares = {name: other.selection.share for name, other in config.splits.items() if other.selection.share}
-    if not shares or (split != "train" and split not in shares):
-        return np.arange(size)
-    order = generator(seed, "split", config.name).permutation(size)
-    taken = {name: max(1, round(share * size)) for name, share in shares.items()}
+    mask = np.full(size, split.selection.rows is None)
+    for written in split.selection.rows or ():
+        span = row_range(written, size)
+        if not 0 <= span.start < span.stop <= size:
+            raise _mistake(split, f"'{written}' is no range within the {size:,} rows, which count from 0.")
+        mask[span.start : span.stop] = True
+    for column, values in (split.selection.where or {}).items():
+        codes, texts = _coded(source, column, split.place, f"{split.key}.where")
+        for value in values:
+            if value not in texts:
+                raise _mistake(split, f"no row has '{value}' in column '{column}'.{suggest(value, texts[:1000])}")
+        mask &= np.isin(codes, [texts.index(value) for value in values])
+    return mask
+
+
+def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, seed: int) -> dict[str, np.ndarray]:
+    """Shares are of `whole`. Each split is a stretch of one random order of the rows, or of their groups."""
+    drawing, size = config.drawing, int(free.sum())
+    groups = _codes(config, "group", source, free)
+    order = np.arange(size if groups is None else groups.max(initial=-1) + 1, dtype=np.int64)
+    generator(seed, "split", config.name).shuffle(order)
+    sizes = None if groups is None else np.bincount(groups)
+    if (classes := _codes(config, "stratify", source, free)) is not None:
+        order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes)
+    edges = None if sizes is None else np.concatenate([[0], np.cumsum(sizes[order])])
+
+    def cut(rows: float, least: int, most: int) -> int:
+        """The place in the order that has the nearest number of rows before it."""
+        nearest = round(rows) if edges is None else int(np.abs(edges - rows).argmin())
+        return max(least, min(most, nearest))
+
     # Test comes from one end and validation from the other, so that changing one share leaves the other's rows alone.
-    first, last = taken.get("test", 0), max(taken.get("test", 0), size - taken.get("validation", 0))
-    return np.sort({"test": order[:first], "train": order[first:last], "validation": order[last:]}[split])
+    shares = {name: split.selection.share for name, split in config.splits.items() if split.selection.share}
+    stretches, first = {}, 0
+    if "test" in shares:
+        stretches["test"] = slice(first := cut(round(shares["test"] * whole), 1, len(order)))
+    if "validation" in shares:
+        stretches["validation"] = slice(cut(size - round(shares["validation"] * whole), first, len(order) - 1), None)
+    if folds := drawing.folds:
+        if len(order) - first < folds:
+            found = f"{len(order) - first:,} {'rows' if groups is None else 'groups'}"
+            raise Mistake(Problem(f"{found} cannot fill {folds} folds.", *_located(config, "folds")))
+        held, cuts = first if edges is None else edges[first], [first]
+        for fold in range(1, (drawing.fold or 0) + 2):
+            cuts.append(cut(held + (size - held) * fold / folds, cuts[-1] + 1, len(order) - (folds - fold)))
+        stretches["validation"] = slice(*cuts[-2:])
+    masks = {"train": free.copy()}
+    for name, stretch in stretches.items():
+        chosen = np.zeros(len(order), bool)
+        chosen[order[stretch]] = True
+        masks[name] = np.zeros_like(free)
+        masks[name][free] = chosen if groups is None else chosen[groups]
+        masks["train"] &= ~masks[name]
+    return masks
+
+
+def _stratified(order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None) -> np.ndarray:
+    """The order with each class spread evenly along it, so that every stretch has the same mix."""
+    by_class = np.argsort(classes[order], kind="stable")
+    own = classes[order[by_class]]
+    weights = np.ones(len(order), np.int8) if sizes is None else sizes[order[by_class]]
+    totals = np.bincount(own, weights)
+    position = np.empty(len(order))
+    position[by_class] = (np.cumsum(weights) - weights / 2 - (np.cumsum(totals) - totals)[own]) / totals[own]
+    return order[np.argsort(position, kind="stable")]
+
+
+def _commonest(classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each group's most frequent class."""
+    width = int(classes.max(initial=0)) + 1
+    pairs, counts = np.unique(groups.astype(np.int64) * width + classes, return_counts=True)
+    ranked = pairs[np.argsort(-counts, kind="stable")]
+    return ranked[np.unique(ranked // width, return_index=True)[1]] % width
+
+
+def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) -> np.ndarray | None:
+    """For `stratify` or `group`: the free rows' values, numbered without gaps."""
+    if (column := getattr(config.drawing, key)) is None:
+        return None
+    codes, texts = _coded(source, column, *_located(config, key))
+    codes = codes[free]
+    if key == "group" and "" in texts:  # rows without a value have nothing in common
+        missing = codes == texts.index("")
+        codes[missing] = len(texts) + np.arange(missing.sum())
+    present = np.bincount(codes) > 0
+    if key == "stratify" and present.sum() > max(20, len(codes) // 2):
+        message = f"needs classes, and column '{column}' has {present.sum():,} different values in {len(codes):,} rows."
+        raise Mistake(Problem(message, *_located(config, key)))
+    return (np.cumsum(present, dtype=codes.dtype) - 1)[codes]
+
+
+def _coded(source: Source, column: str, place: str, key: str) -> tuple[np.ndarray, list[str]]:
+    """A number for each row, and the text that each number stands for. A missing cell is the empty text."""
+    if column not in (names := source.table.column_names):
+        raise Mistake(
+            Problem(f"{shown(source.locate(0)[0])} has no column '{column}'.{suggest(column, names)}", place, key)
+        )
+    known: dict[str, int] = {}
+    codes, start = np.empty(len(source.table), np.int32), 0
+    for chunk in source.table.column(column).chunks:
+        try:
+            coded = cells.as_text(chunk, source.reading.missing).fill_null("").dictionary_encode()
+        except cells.BadCell:
+            raise Mistake(
+                Problem(f"needs one plain value for each row, and '{column}' holds {chunk.type}.", place, key)
+            ) from None
+        own = np.array([known.setdefault(text, len(known)) for text in coded.dictionary.to_pylist()], np.int32)
+        codes[start : (start := start + len(chunk))] = own[coded.indices.cast(pa.int32()).to_numpy()]
+    return codes, list(known)
+
+
+def _located(config: DatasetConfig, key: str) -> tuple[str, str]:
+    return place_of(config.tree, key), f"data.{config.name}.{key}"
+
+
+def _mistake(split: Split, message: str) -> Mistake:
+    return Mistake(Problem(message, split.place, split.key))

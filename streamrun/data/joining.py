@@ -1,0 +1,51 @@
+"""Makes one table of those that several files gave, whose columns may differ in order and in type."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from streamrun.config.tree import shown
+from streamrun.data.arrow import is_sequence
+from streamrun.data.cells import is_text
+from streamrun.errors import Mistake, Problem
+
+
+def joined(files: Sequence[Path], tables: Sequence[pa.Table]) -> pa.Table:
+    first = tables[0].schema
+    if all(table.schema.equals(first) for table in tables):
+        return pa.concat_tables(tables)
+    types = dict(zip(first.names, first.types, strict=True))
+    for file, table in zip(files, tables, strict=True):
+        if odd := set(table.column_names) ^ types.keys():
+            raise Mistake(Problem(f"its columns differ from {shown(files[0])}'s in '{min(odd)}'.", shown(file)))
+        for name, own in zip(table.column_names, table.schema.types, strict=True):
+            if (looser := _looser(types[name], own)) is None:
+                message = f"column '{name}' holds {own} here, and {types[name]} in the files from {shown(files[0])} on."
+                raise Mistake(Problem(message, shown(file)))
+            types[name] = looser
+    cast = []
+    for file, table in zip(files, tables, strict=True):
+        try:
+            cast.append(table.select(first.names).cast(pa.schema(types)))
+        except pa.ArrowException as error:
+            raise Mistake(Problem(f"its types do not go with the other files': {error}", shown(file))) from None
+    return pa.concat_tables(cast)
+
+
+def _looser(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """The type that holds the values of both."""
+    kinds = (one, other)
+    if one == other or pa.null() in kinds:
+        return other if one == pa.null() else one
+    if all(is_sequence(kind) or pa.types.is_fixed_size_list(kind) for kind in kinds):
+        if (item := _looser(one.value_type, other.value_type)) is None:
+            return None
+        same_size = not any(map(is_sequence, kinds)) and one.list_size == other.list_size
+        return pa.list_(item, one.list_size) if same_size else pa.large_list(item)
+    if any(map(is_text, kinds)) and any(map(pa.types.is_primitive, kinds)):
+        return pa.string()  # numbers can be read from text again
+    try:
+        return pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
