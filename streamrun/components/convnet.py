@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from streamrun.components.layers import ACTIVATIONS, Activation, Norm
-from streamrun.graph import Count, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
+from streamrun.graph import Count, Features, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
 
-__all__ = ["Convnet"]
+__all__ = ["Convnet", "GlobalPool"]
 
 
 class Convnet(nn.Module):
@@ -41,12 +41,17 @@ class Convnet(nn.Module):
             if isinstance(value, list) and len(value) != len(channels):
                 raise Mistake(f"'{name}' has {len(value)} values for {len(channels)} stages.")
         self.layers = nn.Sequential()
-        width = x.item_shape[0]
+        width, *sides = x.item_shape
         each = (value if isinstance(value, list) else [value] * len(channels) for value in settings.values())
-        for maps, side, step, border, window in zip(channels, *each, strict=True):
-            self.layers.append(
-                nn.Conv2d(width, width := maps, side, step, side // 2 if border == "same" and side % 2 else border)
-            )
+        for stage_number, (maps, side, step, border, window) in enumerate(zip(channels, *each, strict=True), 1):
+            border = side // 2 if border == "same" and (side % 2 or step > 1) else border
+            # Batch norm would take a bias straight out again.
+            self.layers.append(nn.Conv2d(width, width := maps, side, step, border, bias=norm != "batch"))
+            sides = sides if border == "same" else [(size + 2 * border - side) // step + 1 for size in sides]
+            if min(sides := [size // window for size in sides]) < 1:
+                raise Mistake(
+                    f"stage {stage_number} leaves nothing of {x}. Use fewer stages, less pooling, or padding."
+                )
             if norm != "none":
                 self.layers.append(nn.BatchNorm2d(maps) if norm == "batch" else nn.GroupNorm(1, maps))
             stage = [ACTIVATIONS[activation]()]
@@ -59,3 +64,14 @@ class Convnet(nn.Module):
 
     def forward(self, x: Images) -> Images:
         return self.layers(x)
+
+
+class GlobalPool(nn.Module):
+    """One number for each map: its mean or its maximum over all places."""
+
+    def __init__(self, *, mode: Literal["mean", "max"] = "mean") -> None:
+        super().__init__()
+        self.mode = mode
+
+    def forward(self, x: Images) -> Features:
+        return x.mean((2, 3)) if self.mode == "mean" else nn.functional.max_pool2d(x, x.shape[2:]).flatten(1)

@@ -1,0 +1,64 @@
+"""A folder of images, with a subfolder for each class."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from streamrun.config.tree import shown
+from streamrun.errors import Mistake, Problem
+
+__all__ = ["ImageFolder"]
+
+_HIDDEN = (".", "__MACOSX")
+
+
+class ImageFolder:
+    """A folder with a subfolder for each class, as the columns `image` (a path) and `label`.
+
+    A folder without subfolders, or a single image, has no `label`. Hidden and stray files are skipped and counted.
+    """
+
+    extensions = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+    def __init__(self) -> None:
+        self.notes: Counter[str] = Counter()
+
+    def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Paths start with the folder's own name, since a path in a cell starts from beside what was read."""
+        if not file.is_dir():
+            yield pa.record_batch({"image": [file.name]})
+            return
+        skipped: Counter[str] = Counter()
+        images = list(self._images(file, (), {file.resolve()}, skipped))
+        labelled = [parts for parts in images if parts[1:]]
+        if 0 < len(labelled) < len(images) / 2:
+            message = f"most of its images lie outside its subfolders, such as '{labelled[0][0]}', and have no class."
+            raise Mistake(Problem(message, shown(file)))
+        if not images:
+            raise Mistake(Problem(f"holds no images: no file ends in {', '.join(self.extensions)}.", shown(file)))
+        skipped["images outside a class folder"] = len(images) - len(labelled or images)
+        for what, count in (+skipped).items():
+            self.notes[f"{what} skipped in {shown(file)}"] = count
+        paths = ["/".join([file.name, *parts]) for parts in labelled or images]
+        try:
+            yield pa.record_batch({"image": paths} | ({"label": [parts[0] for parts in labelled]} if labelled else {}))
+        except UnicodeEncodeError as error:
+            raise Mistake(Problem(f"the name {error.object!a} is not UTF-8. Rename it.", shown(file))) from None
+
+    def _images(
+        self, folder: Path, parts: tuple[str, ...], above: set[Path], skipped: Counter[str]
+    ) -> Iterator[tuple[str, ...]]:
+        with os.scandir(folder) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        for entry in entries:
+            if entry.name.startswith(_HIDDEN):
+                skipped["hidden files"] += 1
+            elif entry.is_dir() and (real := Path(entry).resolve()) not in above:  # a link may lead in a circle
+                yield from self._images(Path(entry), (*parts, entry.name), above | {real}, skipped)
+            elif entry.name.lower().endswith(self.extensions):
+                yield (*parts, entry.name)
+            else:
+                skipped["stray files"] += 1
