@@ -6,15 +6,16 @@ import torch
 from torch import nn
 
 from streamrun.components.layers import ACTIVATIONS, Activation, Norm
-from streamrun.graph import Count, Features, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
+from streamrun.graph import Count, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
 
-__all__ = ["Convnet", "GlobalPool"]
+__all__ = ["Convnet"]
 
 
 class Convnet(nn.Module):
     """Stages of convolution, norm, activation, pooling and dropout.
 
     `kernel`, `stride`, `padding` and `pool` are one value for all stages, or a list with one for each.
+    `flatten` makes a vector of the maps, and so does `reduce` with `axis: [1, 2]`.
 
     channels: The number of maps that each stage makes.
     padding: `same` keeps height and width.
@@ -43,15 +44,13 @@ class Convnet(nn.Module):
         self.layers = nn.Sequential()
         width, *sides = x.item_shape
         each = (value if isinstance(value, list) else [value] * len(channels) for value in settings.values())
-        for stage_number, (maps, side, step, border, window) in enumerate(zip(channels, *each, strict=True), 1):
+        for number, (maps, side, step, border, window) in enumerate(zip(channels, *each, strict=True), 1):
             border = side // 2 if border == "same" and (side % 2 or step > 1) else border
             # Batch norm would take a bias straight out again.
             self.layers.append(nn.Conv2d(width, width := maps, side, step, border, bias=norm != "batch"))
             sides = sides if border == "same" else [(size + 2 * border - side) // step + 1 for size in sides]
             if min(sides := [size // window for size in sides]) < 1:
-                raise Mistake(
-                    f"stage {stage_number} leaves nothing of {x}. Use fewer stages, less pooling, or padding."
-                )
+                raise Mistake(f"stage {number} leaves nothing of {x}. Use fewer stages, less pooling, or padding.")
             if norm != "none":
                 self.layers.append(nn.BatchNorm2d(maps) if norm == "batch" else nn.GroupNorm(1, maps))
             stage = [ACTIVATIONS[activation]()]
@@ -64,14 +63,3 @@ class Convnet(nn.Module):
 
     def forward(self, x: Images) -> Images:
         return self.layers(x)
-
-
-class GlobalPool(nn.Module):
-    """One number for each map: its mean or its maximum over all places."""
-
-    def __init__(self, *, mode: Literal["mean", "max"] = "mean") -> None:
-        super().__init__()
-        self.mode = mode
-
-    def forward(self, x: Images) -> Features:
-        return x.mean((2, 3)) if self.mode == "mean" else nn.functional.max_pool2d(x, x.shape[2:]).flatten(1)

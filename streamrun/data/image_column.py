@@ -25,6 +25,8 @@ _SLOT = re.compile(r"\{(?::0(\d{1,2})d?)?\}")
 
 def holds_arrays(column: Column) -> bool:
     shape, leaf = shape_of(column.type)
+    if len(shape) == 1 and pa.types.is_uint8(leaf):  # the bytes of a file, as a TFRecord's schema may declare them
+        return False
     return bool(shape) and (pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf))
 
 
@@ -82,11 +84,10 @@ class ImageFiles:
     def _files(self, column: Column) -> list[File]:
         if names := self._names_files(column):
             cells = column.text().to_pylist()
-        elif column.shape in ((), (1,)):
-            # Hugging Face's Parquet files hold an image as {bytes, path}.
-            cells = [cell.get("bytes") if isinstance(cell, dict) else cell for cell in leaves(column.raw()).to_pylist()]
+        elif len(column.shape) == 1 and pa.types.is_uint8(column.type.value_type):
+            cells = [cell.values.to_numpy().tobytes() if cell.is_valid else None for cell in column.raw()]
         else:
-            cells = [0]
+            cells = column.raw().to_pylist()
         for index, cell in enumerate(cells):
             if cell is None:
                 raise column.mistake(index, "should hold an image, and is empty.")

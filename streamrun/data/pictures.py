@@ -85,6 +85,11 @@ def decode(file: File, mode: str, at_least: int | None = None, max_value: float 
         return _converted(image, mode, max_value if mode == FLOAT else None)
 
 
+def of_array(pixels: np.ndarray, mode: str) -> Image.Image:
+    """From bytes as channels, height, width."""
+    return _converted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), mode)
+
+
 def channels_first(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
