@@ -51,7 +51,7 @@ class Augment(nn.Module):
         fill: float = 0.0,
     ) -> None:
         super().__init__()
-        sides = x.item_shape[1:]
+        sides, self.prepared_for = x.item_shape[1:], x.prepared_for
         self.height, self.width = height_and_width(crop) if crop else sides
         self.spare = (sides[0] - self.height, sides[1] - self.width)
         if min(self.spare) < 0:
@@ -74,6 +74,9 @@ class Augment(nn.Module):
         if labels is None:
             return moved
         return Moved(moved, _sampled(labels[:, None], grid, "nearest", MISSING)[:, 0].to(labels.dtype))
+
+    def describe(self, spec: Spec) -> Spec:
+        return spec.but(prepared_for=self.prepared_for)
 
     def _draw(self, x: Tensor) -> Tensor:
         """Where each pixel comes from. It has no matrix product, which mixed precision would round to bfloat16."""

@@ -27,16 +27,16 @@ class ImageGrid:
     splits: By default `test`, or `validation` where there is no test split.
     """
 
-    def __init__(self, *, rows: Count = 24, mistakes: bool = False, splits: Splits | None = None) -> None:
+    def __init__(
+        self, streams: list[Spec], *, rows: Count = 24, mistakes: bool = False, splits: Splits | None = None
+    ) -> None:
         if rows > 1024:
             raise Mistake("'rows' is at most 1024. 'export' writes every row.")
         self.rows, self.mistakes, self.splits = rows, mistakes, splits
-
-    def check(self, specs: list[Spec]) -> None:
-        first = specs[0]
+        first = streams[0]
         if first.element != "float" or first.is_sequence or len(first.shape) != 3 or first.shape[0] not in (1, 3, 4):
             raise Mistake(f"its first input should be images, as 'image' makes them, and is {first}.")
-        if self.mistakes and len(specs) < 3:
+        if mistakes and len(streams) < 3:
             raise Mistake("'mistakes' compares the last two inputs after the images. Add the label and the prediction.")
 
     def file(self, name: str, split: str) -> str:

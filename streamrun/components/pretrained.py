@@ -19,6 +19,7 @@ from streamrun.graph import Column, Count, FilePath, Mistake, Padded, Port, Ragg
 
 __all__ = ["Pretrained", "PretrainedPixels", "PretrainedTokens"]
 
+_SENTENCE_STEPS = {"Transformer", "Pooling", "Normalize"}
 _POOLING = {"mean_tokens": "mean", "cls_token": "first", "cls": "first", "max_tokens": "max", "lasttoken": "last"}
 
 
@@ -94,9 +95,7 @@ def _sentence_pooling(folder: Path) -> dict[str, Any]:
         config = hub.read_json(folder / steps["Pooling"] / "config.json", {})
         switches = [key.removeprefix("pooling_mode_") for key in config if "pooling_mode_" in key and config[key]]
         modes = [_POOLING.get(mode, mode) for mode in switches or [str(config.get("pooling_mode"))]]
-    known = (
-        len(modes) == 1 and modes[0] in _POOLING.values() and steps.keys() <= {"Transformer", "Pooling", "Normalize"}
-    )
+    known = len(modes) == 1 and modes[0] in _POOLING.values() and steps.keys() <= _SENTENCE_STEPS
     return {"pooling": modes[0] if known else None, "normalize": "Normalize" in steps}
 
 

@@ -203,7 +203,7 @@ class _Builder:
                 return spec.meaning_from(self.specs[stream])
         source = self.specs[node.sources[0]]
         if not node.weights and not node.sources[1:] and (source.shape, source.element) == (spec.shape, spec.element):
-            return spec.but(vocabulary=source.vocabulary, names=source.names, spacing=source.spacing)
+            return spec.meaning_from(source).but(scale=None, prepared_for=source.prepared_for)
         return spec
 
     def _learn_meaning(self, node: Node) -> None:

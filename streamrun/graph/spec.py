@@ -29,6 +29,7 @@ class Spec:
     timeline: str | None = None  # the stream whose lengths a sequence has
     spacing: str | None = None  # how tokens make a text: with `spaces`, as `prose`, with `none` between, or as `bytes`
     joined: bool = False  # a sequence of tokens is exported as one text
+    prepared_for: str | None = None  # the pretrained model that takes these ids or pixels, as JSON
 
     @property
     def is_sequence(self) -> bool:
