@@ -15,7 +15,7 @@ from streamrun.config.parameters import Substitution
 from streamrun.config.training import Training
 from streamrun.config.tree import Map, place_of
 from streamrun.config.values import Section, read_untyped
-from streamrun.errors import Problems, suggest
+from streamrun.errors import Problems
 
 SECTIONS = ("parameters", "data", "pipeline", "training")
 TYPED_BY_TORCH = ("optimizer", "schedule")
@@ -71,12 +71,8 @@ def read_experiment(source: Path | Mapping[str, Any], overrides: Overrides, prob
     data, pipeline = (_named_entries(tree, section, problems) for section in ("data", "pipeline"))
     if not tree.get("data"):
         problems.add("a config needs a 'data' section with at least one data set.", place_of(tree, "data"))
-    if isinstance(training.batch_size, dict):
-        place = place_of(tree, "training", "batch_size")
-        for name in training.batch_size.keys() - data.keys():
-            problems.add(f"no data set is named '{name}'.{suggest(name, data)}", place, "training.batch_size")
-        for name in data.keys() - training.batch_size.keys():
-            problems.add(f"needs a number of rows for '{name}'.", place, "training.batch_size")
+    for key, message in training.mistakes(data):
+        problems.add(message, place_of(tree, "training", *key.split(".")), f"training.{key}")
     return Experiment(
         name=heading.name or (source.stem if isinstance(source, Path) else "experiment"),
         seed=secrets.randbelow(2**31) if heading.seed is None else heading.seed,

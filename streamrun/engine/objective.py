@@ -54,7 +54,7 @@ class Objective:
         """What a loss's total is multiplied by."""
         weight = self.log_variances[name].detach().neg().exp() if name in self.log_variances else self.weights[name]
         # A total of no rows has no gradient, so any finite factor will do.
-        return weight / (count.clamp(min=1e-12) if isinstance(count, Tensor) else max(count, 1))
+        return weight / (count.clamp(min=1e-12) if isinstance(count, Tensor) else (count or 1))
 
     def own_gradients(self, losses: Mapping[str, Loss]) -> list[Tensor | None]:
         return [

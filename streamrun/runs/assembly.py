@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from streamrun.data.plan import Plan
 from streamrun.engine.loop import Loop
 from streamrun.engine.objective import Objective
 from streamrun.engine.optimizer import Optimizer
@@ -16,6 +15,7 @@ from streamrun.errors import Mistake, Problems
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.store import Store
 from streamrun.runs.exports import exporters_by_split, streams_for, unlabelled
+from streamrun.runs.planning import plan_for
 from streamrun.runs.setup import Setup
 
 PASS_COLUMNS = ("epoch", "step", "split", "rows", "seconds")
@@ -67,8 +67,7 @@ def assemble(setup: Setup, ranks: Ranks) -> Assembly:
     stores = plan = optimizer = None
     with problems.collect():
         stores = encode_splits(setup)
-    with problems.collect(experiment.place("training"), "training"):
-        plan = Plan(setup.rows("train"), training, experiment.seed)
+        plan = plan_for(setup, stores["train"])
     with problems.collect(experiment.place("pipeline"), "pipeline"):
         groups = (objective := Objective(graph)).weight_groups()
         with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
@@ -76,7 +75,7 @@ def assemble(setup: Setup, ranks: Ranks) -> Assembly:
     if not (stores and plan and optimizer):
         raise Mistake(*problems.found)
 
-    steps_per_epoch = math.ceil(plan.batches(0) / training.accumulate)
+    steps_per_epoch = math.ceil(plan.length / training.accumulate)
     steps = min(filter(None, [training.steps, training.epochs and training.epochs * steps_per_epoch]))
     with problems.collect(experiment.place("training.schedule"), "training.schedule"):
         schedule = Schedule(setup.schedule, optimizer, training.warmup, steps, math.ceil(steps / steps_per_epoch))

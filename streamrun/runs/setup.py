@@ -97,7 +97,7 @@ def prepare(
     components, readers = (catalog([*folders, *experiment.folders]) for catalog in (component_catalog, reader_catalog))
     nodes, disabled = declare_nodes(experiment.pipeline, components, problems)
     _refuse_overrides_of(disabled, experiment, problems)
-    wanted = wanted_columns(nodes, streams)
+    wanted = wanted_columns(nodes, [*streams, *experiment.training.streams_named()])
     datasets = {
         str(name): Dataset(declare_dataset(str(name), tree, readers, problems), wanted, experiment.seed)
         for name, tree in experiment.data.items()
