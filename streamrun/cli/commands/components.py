@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import click
@@ -8,12 +9,16 @@ from streamrun.cli.shared import load_libraries
 @click.command()
 @click.argument("name", metavar="[TYPE]", required=False)
 @click.option("--markdown", is_flag=True, help="Print the whole reference as a page.")
-def command(name: str | None, markdown: bool) -> None:
+@click.option("--schema", is_flag=True, help="Print a JSON Schema of configs, for editors.")
+def command(name: str | None, markdown: bool, schema: bool) -> None:
     """List the components and formats, or describe one."""
     load_libraries()
     from streamrun.cli.display import print_table
     from streamrun.runs import reference
+    from streamrun.runs.schema import config_schema
 
+    if schema:
+        return click.echo(json.dumps(config_schema()))
     entries = [reference.entry(name, [Path.cwd()])] if name else reference.entries(built_in_only=markdown)
     if markdown:
         click.echo(reference.as_markdown(entries), nl=False)

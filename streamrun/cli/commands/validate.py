@@ -37,6 +37,7 @@ def command(source: Path, overrides: tuple[str, ...], as_json: bool, graph_file:
     from streamrun.graph.declaration import LOSS
     from streamrun.runs.assembly import assemble, data_notes, encode_splits
     from streamrun.runs.drawing import boxes_of, drawer_for
+    from streamrun.runs.inspection import findings
     from streamrun.runs.setup import prepare
 
     draw = graph_file and drawer_for(graph_file)
@@ -46,8 +47,12 @@ def command(source: Path, overrides: tuple[str, ...], as_json: bool, graph_file:
     )
     with torch_settings(setup.experiment.training, setup.graph.device):
         stores = assemble(setup, Ranks()).stores if trains else encode_splits(setup)
-    print_table(["stream", "made by", "type", f"rows ({' / '.join(setup.splits)})", "inputs"], _streams(setup))
-    for note in data_notes(stores):
+        notes = [*data_notes(stores), *findings(setup.graph, stores)]
+    print_table(
+        ["stream", "made by", "type", f"rows ({' / '.join(setup.splits)})", "weights", "inputs"], _streams(setup)
+    )
+    click.echo()
+    for note in notes:
         click.echo(printable(note))
     if graph_file and draw:
         with replacing(graph_file) as stream:
@@ -79,13 +84,16 @@ def _streams(setup: "Setup") -> Iterator[list[str]]:
                 str(graph.column_spec(stream)),
                 rows(graph.covers[stream]),
                 "",
+                "",
             ]
     for node in graph.nodes.values():
         sources = [column_of(source) or source for source in node.sources]
         inputs = ", ".join(sources if len(sources) < 7 else [*sources[:4], f"and {len(sources) - 4} more"])
+        size = 0 if node.common.like else sum(weight.numel() for weight in node.weights)
+        weights = f"{size:,}{' frozen' * node.common.freeze}" if size else ""
         for stream in () if column_of(node.name) else node.outputs or [node.name]:
             kind = node.role
             if node.role in (ENCODER, MODEL):
                 spec = graph.specs[stream]
                 kind = f"{spec} of {spec.size:,}" if spec.vocabulary and spec.element != "float" else str(spec)
-            yield [stream, node.declaration.name, kind, rows(node.cover), inputs]
+            yield [stream, node.declaration.name, kind, rows(node.cover), weights * (stream == node.name), inputs]
