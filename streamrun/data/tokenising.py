@@ -66,7 +66,8 @@ def words(text: pa.Array) -> Pieces:
 
 def utf8_bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of all rows, and how many each row has."""
-    _, offsets, data = text.cast(pa.large_string()).buffers()
+    text = text.cast(pa.large_string())
+    _, offsets, data = text.buffers()
     edges = (
         np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1] if len(text) else np.zeros(1, int)
     )
