@@ -133,6 +133,8 @@ class Generate(nn.Module):
         some = source.values if source else initial
         assert some is not None and decoder.target.vocabulary
         rows, device, end = torch.arange(len(some), device=some.device)[:, None], some.device, decoder.end
+        if source:  # even the rounding that more padding brings could tip a tie
+            source = Padded(source.values[:, : max(1, int(source.lengths.max()))], source.lengths)
         memory = decoder.remember(source)
         states = decoder.begin(None if initial is None else initial.repeat_interleave(beam, 0))
         texts = torch.full((len(some), beam, 1), end, device=device)

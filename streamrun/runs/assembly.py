@@ -14,6 +14,7 @@ from streamrun.engine.stopping import Judge
 from streamrun.errors import Mistake, Problems
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.store import Store
+from streamrun.graph.values import Gathered
 from streamrun.runs.exports import exporters_by_split, streams_for, unlabelled
 from streamrun.runs.planning import plan_for
 from streamrun.runs.setup import Setup
@@ -43,6 +44,8 @@ def encode_splits(setup: Setup) -> dict[str, Store]:
             n.name
             for n in graph.having(LOSS, METRIC)
             if not (split == "test" and streams and unlabelled(graph, n.name, rows))
+            # No step computes these, so their inputs need not be gathered for each.
+            and not (split == "train" and n.declaration.returns is Gathered)
         )
         with problems.collect():
             stores[split] = Store(graph, rows, [*scored, *streams])
