@@ -100,9 +100,10 @@ def differences(configs: Sequence[Mapping[str, Any]]) -> list[Row]:
                 found[index][".".join(path + ("type",) * typed)] = (
                     maps[index].get("type") if typed and index in maps else value
                 )
-        for alike in kinds.values() if any(kinds) or len(maps) == len(values) else ():
-            for key in dict.fromkeys(key for value in alike.values() for key in value):
-                compare({index: value.get(key) for index, value in alike.items()}, (*path, key))
+        if any(kinds) or len(maps) == len(values):
+            for key in dict.fromkeys(key for value in maps.values() for key in value):
+                kinds_with_key = (alike for alike in kinds.values() if any(key in value for value in alike.values()))
+                compare({i: value.get(key) for alike in kinds_with_key for i, value in alike.items()}, (*path, key))
 
     if configs:
         compare(dict(enumerate(configs)), ())

@@ -8,7 +8,7 @@ from streamrun.errors import Mistake
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[RUN|CONFIG] [KEY=VALUE]...")
+@click.argument("words", nargs=-1, metavar="[RUN|CONFIG] [KEY=VALUE]...", type=click.Path())
 @click.option("--streams", multiple=True, metavar="A,B", help="The streams to write. By default, the exporters run.")
 @click.option(
     "--split", type=click.Choice(["train", "validation", "test"]), help="By default the last of these that there is."

@@ -1,0 +1,127 @@
+"""streamrun from Python: the jobs that the commands run, with values in place of printed text."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamrun.config.layers import Overrides
+from streamrun.data.dataset import Rows
+from streamrun.data.given import GivenSource
+from streamrun.errors import Mistake
+from streamrun.runs import training
+from streamrun.runs.comparison import Summary, read_log
+from streamrun.runs.directory import RunDirectory
+from streamrun.runs.listener import Listener
+from streamrun.runs.streaming import Streaming
+
+Pathlike = str | os.PathLike[str]
+
+
+class _Logged(Listener):
+    def __init__(self, level: int) -> None:
+        self.level = level
+
+    def say(self, message: str) -> None:
+        logging.getLogger("streamrun").log(self.level, "%s", message)
+
+
+class Run:
+    """A run directory. Its weights are loaded when streams are first asked for, and kept."""
+
+    def __init__(self, path: Pathlike, overrides: Overrides = ()) -> None:
+        self._directory, self._overrides = RunDirectory.open(Path(path)), _listed(overrides)
+        self._job: tuple[tuple[str, ...], Streaming] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Run {self._directory}>"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def path(self) -> Path:
+        return self._directory.path
+
+    @property
+    def status(self) -> str:
+        """finished, running, interrupted, failed or killed."""
+        return self._directory.status()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """With every default written out."""
+        return Summary.read(self.path).config
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float | None]]:
+        """The best weights' losses and metrics by split, as in `run.metrics["test"]["accuracy"]`."""
+        return Summary.read(self.path).scores
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.csv`."""
+        return read_log(self._directory.metrics)
+
+    def streams(
+        self, data: Any = None, names: str | Sequence[str] = (), *, split: str | None = None, dataset: str | None = None
+    ) -> pa.Table:
+        """The streams `names`, or the exporter's, with the best weights. The column `row` comes first.
+
+        `data` is a file, a dict of columns, a list of rows as dicts, an Arrow table or a DataFrame. Labels may be
+        left out. Without `data`, the rows are those of `split`: by default the last that the run has.
+        """
+        if data is not None and split:
+            raise Mistake("give data or a split, not both.")
+        if data is None and dataset:
+            raise Mistake("'dataset' says what the given data is like, and there is none.")
+        job = self._streaming(tuple(dict.fromkeys([names] if isinstance(names, str) else names)))
+        if data is None:
+            ((label, rows),) = job.inputs(split or job.setup.splits[-1]).items()
+        elif isinstance(data, str | os.PathLike):
+            label, rows = "data", job.new_rows([os.fspath(data)], dataset)
+        else:
+            like = job.dataset_named(dataset)
+            columns = job.graph.wiring.columns[like.name] or {}
+            source = GivenSource(data, like, {name for name, spec in columns.items() if spec.element == "text"})
+            label, rows = "data", {like.name: Rows(source, np.arange(len(source.table)))}
+        exporters = [] if job.streams else job.exporters(label, chosen=True)
+        if exporters[1:]:
+            raise Mistake(f"the run has {len(exporters)} exporters. Name the streams that you want.")
+        with job.table(rows, label, *exporters) as table:
+            return pa.Table.from_batches(list(table.batches()))
+
+    def _streaming(self, names: tuple[str, ...]) -> Streaming:
+        if self._job is None or self._job[0] != names:
+            self._job = names, Streaming(self.path, self._overrides, names, _Logged(logging.WARNING))
+        return self._job[1]
+
+
+def train(
+    config: Pathlike | Mapping[str, Any],
+    overrides: Overrides = (),
+    *,
+    run_dir: Pathlike | None = None,
+    listener: Listener | None = None,
+) -> Run:
+    """Does what `streamrun train` does. Progress goes to the logger `streamrun`, or to `listener`.
+
+    `overrides` are a dict such as `{"training.epochs": 3}`, or words such as `["training.epochs=3"]`.
+    A `run_dir` that holds this experiment, unfinished, is continued.
+    """
+    source = config if isinstance(config, Mapping) else Path(config)
+    folder = None if run_dir is None else Path(run_dir)
+    return Run(training.train(source, _listed(overrides), folder, listener or _Logged(logging.INFO)).directory.path)
+
+
+def load(run: Pathlike | None = None, overrides: Overrides = ()) -> Run:
+    """Opens a run directory: by default the latest under `runs/`. `overrides` apply to `streams`."""
+    return Run(RunDirectory.latest().path if run is None else run, overrides)
+
+
+def _listed(overrides: Overrides) -> Overrides:
+    return [overrides] if isinstance(overrides, str) else overrides or ()
