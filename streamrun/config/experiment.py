@@ -18,7 +18,7 @@ from streamrun.config.values import Section, read_untyped
 from streamrun.errors import Problems
 
 SECTIONS = ("parameters", "data", "pipeline", "training")
-TYPED_BY_TORCH = ("optimizer", "schedule")
+TYPED_BY_TORCH = ("optimizer", "schedule", "trackers")
 
 
 def _folder_name(name: str) -> str:

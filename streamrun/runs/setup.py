@@ -22,6 +22,7 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.plugins import Catalog
+from streamrun.runs.tracking import TrackerChoice, choose_trackers
 
 Config = Path | Mapping[str, Any]
 
@@ -48,6 +49,7 @@ class Setup:
     schedule: ScheduleChoice | None
     components: Catalog
     readers: Catalog
+    trackers: list[TrackerChoice]
 
     @property
     def splits(self) -> list[str]:
@@ -68,7 +70,9 @@ class Setup:
             "parameters": experiment.parameters,
             "data": {name: dataset.config.saved() for name, dataset in self.datasets.items()},
             "pipeline": {name: nodes[name].saved() for name in experiment.pipeline if name in nodes},
-            "training": plain(experiment.training) | torch_parts,
+            "training": plain(experiment.training)
+            | torch_parts
+            | {"trackers": [each.saved() for each in self.trackers]},
         }
 
 
@@ -118,6 +122,8 @@ def prepare(
         optimizer = choose_optimizer(experiment, components)
     with problems.collect(experiment.place("training.schedule"), "training.schedule"):
         schedule = choose_schedule(experiment, components)
+    # A trained run is used where its trackers may not be installed.
+    trackers = choose_trackers(experiment, components, problems) if read_data else []
     training = experiment.training
     with problems.collect(experiment.place("training.device"), "training.device"):
         graph.to(choose_device(training.device))
@@ -125,7 +131,7 @@ def prepare(
     assert optimizer
     training.threads = training.threads or choose_threads(graph, training)
     training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
-    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers)
+    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers)
 
 
 def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:
