@@ -1,0 +1,120 @@
+"""What a sweep's `key=a,b` words say: the settings that are fixed, those to compare, and those to average over."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from streamrun.config.layers import COMMAND_LINE
+from streamrun.errors import Mistake, Problems
+
+MAX_TRIALS = 10_000
+
+Point = dict[str, str]  # values as they are typed, by key
+
+_NUMBER = r"[-+]?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
+_PIECES = r"""(?:(?<=[,\[{:\s])|^)(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|(?s:.)"""  # a quoted value, or a character
+
+
+class Span(NamedTuple):
+    """`low..high` or `low..high:log`, both ends included."""
+
+    low: float
+    high: float
+    log: bool
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+
+@dataclass
+class Space:
+    fixed: Point = field(default_factory=dict)
+    axes: dict[str, list[str] | Span] = field(default_factory=dict)
+    repeats: dict[str, list[str]] = field(default_factory=dict)  # seeds and folds
+
+    def grid(self) -> list[Point]:
+        return product({key: values for key, values in self.axes.items() if not isinstance(values, Span)})
+
+    def samples(self) -> list[Point]:
+        """Few points that hold every listed value and both ends of every span."""
+        ends = {key: list(map(str, axis[:2])) if isinstance(axis, Span) else axis for key, axis in self.axes.items()}
+        first = {key: values[0] for key, values in ends.items()}
+        return [first, *(first | {key: value} for key, values in ends.items() for value in values[1:])]
+
+
+def read_space(words: Sequence[str], searches: bool) -> Space:
+    space, problems, seen = Space(), Problems(), set()
+    for word in words:
+        key, equals, text = word.partition("=")
+        with problems.collect(COMMAND_LINE, key):
+            if not equals:
+                raise Mistake("a setting is written key=a,b with no spaces, as in training.optimizer.lr=1e-3,1e-2.")
+            if key in seen:
+                raise Mistake("is given twice.")
+            seen.add(key)
+            repeats = bool(re.fullmatch(r"seed|data\.[^.]+\.fold", key))
+            span = _span(text)
+            if span and searches and not repeats:
+                space.axes[key] = span
+            elif len(values := _whole_numbers(span) if span else split_values(text)) == 1:
+                space.fixed[key] = values[0]
+            else:
+                (space.repeats if repeats else space.axes)[key] = values
+    problems.raise_any()
+    return space
+
+
+def split_values(text: str) -> list[str]:
+    """At the commas outside brackets and quotes."""
+    values, depth = [""], 0
+    for piece in re.findall(_PIECES, text):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    if values[1:]:
+        values = [value.strip() for value in values]
+        if "" in values:
+            raise Mistake("has an empty value. Write the values with commas and no spaces, and null for none.")
+        if len(set(values)) < len(values):
+            raise Mistake(f"lists '{max(values, key=values.count)}' twice.")
+    return values
+
+
+def product(axes: dict[str, list[str]]) -> list[Point]:
+    check_size(math.prod(map(len, axes.values())))
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def check_size(trials: int) -> None:
+    if trials > MAX_TRIALS:
+        raise Mistake(f"that makes {trials:,} trials, and a sweep may have {MAX_TRIALS:,}. --search tries a sample.")
+
+
+def as_words(point: Point) -> list[str]:
+    return [f"{key}={value}" for key, value in point.items()]
+
+
+def spelled(point: Point) -> str:
+    return " ".join(as_words(point))
+
+
+def _span(text: str) -> Span | None:
+    if not (found := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:log)?", text)):
+        return None
+    low, high = (int(end) if re.fullmatch(r"[-+]?\d{1,18}", end) else float(end) for end in found.groups()[:2])
+    if not -math.inf < low < high < math.inf or (found[3] and low <= 0):
+        raise Mistake("a range goes from a lower number to a higher one, and with ':log' both are above 0.")
+    return Span(low, high, bool(found[3]))
+
+
+def _whole_numbers(span: Span) -> list[str]:
+    if span.log or not span.is_whole:
+        raise Mistake("a grid cannot hold all of this range. List values, or add --search tpe --trials N.")
+    check_size(int(span.high - span.low) + 1)
+    return [str(number) for number in range(int(span.low), int(span.high) + 1)]
