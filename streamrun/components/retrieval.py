@@ -92,7 +92,9 @@ class _Retrieval(nn.Module):
         cameras = torch.full_like(identity, MISSING) if camera is None else camera
         return Gathered((embeddings.float(), identity, asks, answers, cameras))
 
-    def finish(self, embeddings: Tensor, identity: Tensor, asks: Tensor, answers: Tensor, cameras: Tensor) -> float | None:
+    def finish(
+        self, embeddings: Tensor, identity: Tensor, asks: Tensor, answers: Tensor, cameras: Tensor
+    ) -> float | None:
         if not embeddings.isfinite().all():
             return math.nan
         labelled = identity != MISSING
@@ -135,7 +137,9 @@ class RetrievalMAP(_Retrieval):
     def scores(self, distances: Tensor, matches: Tensor) -> Tensor:
         counts = matches.sum(1)
         # NumPy sorts several times faster, since it keeps no indices.
-        everything, right = (torch.from_numpy(np.sort(d.numpy())) for d in (distances, distances.where(matches, math.inf)))
+        everything, right = (
+            torch.from_numpy(np.sort(d.numpy())) for d in (distances, distances.where(matches, math.inf))
+        )
         right = right[:, : int(counts.max())].contiguous()
         found, ranks = (torch.searchsorted(ranked, right, right=True) for ranked in (right, everything))
         return (found.double() / ranks * right.isfinite()).sum(1) / counts

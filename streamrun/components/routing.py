@@ -112,7 +112,12 @@ class Join(nn.Module):
             if scored and part.item_shape != (part.size,):
                 raise Mistake(f"one of its inputs is {part}. Pass it through 'decode' first.")
         kinds = {
-            (part.shape[:-1] if scored else part.shape, self.decodes or part.element, not part.vocabulary, not part.scale)
+            (
+                part.shape[:-1] if scored else part.shape,
+                self.decodes or part.element,
+                not part.vocabulary,
+                not part.scale,
+            )
             for part, scored in zip(parts, self.scored, strict=True)
         }
         if len(kinds) > 1:

@@ -63,12 +63,7 @@ def blank_rows(spec: Spec) -> Value:
 
 def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list[str]:
     """Sets the node's role, call, blocker and footprint. Returns the names of its outputs; a lone one is ""."""
-    call(*values)  # lazy layers and caches settle before anything is watched
-    before = _python_state(node)
-    with _Watch() as watch:
-        result = _seeded(call, values)
-    changed = "keeps state or draws random numbers in Python" if _python_state(node) != before else None
-    node.blocker, node.footprint = watch.blocker or changed, watch.elements / ROWS
+    result, node.blocker, node.footprint = watched(node, call, values)
 
     is_mean = isinstance(result, Tensor) and result.ndim == 0
     if is_mean:
@@ -93,6 +88,16 @@ def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list
         raise Mistake("returns no tensor.")
     node.role, node.call = MODEL, adapt_outputs(call, lenders)
     return list(lenders)
+
+
+def watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, str | None, float]:
+    """A call's result, why a CUDA graph cannot replay it, and the elements that it computes for each row."""
+    call(*values)  # lazy layers and caches settle before anything is watched
+    before = _python_state(node)
+    with _Watch() as watch:
+        result = _seeded(call, values)
+    changed = "keeps state or draws random numbers in Python" if _python_state(node) != before else None
+    return result, watch.blocker or changed, watch.elements / ROWS
 
 
 def _lender(node: Node, output: Any, wider: Any, values: Sequence[Any]) -> int | None:

@@ -1,0 +1,174 @@
+"""What every component must do. Each check returns what is wrong, or None."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import torch
+from torch import Tensor
+
+from streamrun.config.signature import evaluated
+from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
+from streamrun.graph.dry_run import spec_of, watched
+from streamrun.graph.ports import Port
+from streamrun.graph.store import Store
+from streamrun.graph.values import Gathered, Padded, Value, tensor_of
+from streamrun.runs.exports import run_exporter, streams_for
+from streamrun.testing.trial import NAME, Trial, part_of, unpadded
+
+Results = dict[str, list[Tensor]]
+
+
+def ports(trial: Trial) -> str | None:
+    for rows, training in [(1, False), (trial.size, False), (1, True), (trial.size, True)]:
+        outputs = trial.outputs(trial.inputs(slice(rows)), training)
+        for (name, output), port in zip(outputs.items(), _declared_ports(trial), strict=True):
+            spec, built = spec_of(output), trial.graph.specs[name]
+            when = f"on {rows} row{'s' * (rows > 1)} in {'training' if training else 'evaluation'} mode"
+            if len(tensor_of(output)) != rows or spec.shape != built.shape:
+                return f"'{name}' was built as {built}, and has the shape {list(tensor_of(output).shape)} {when}."
+            if port.sizes(spec) is None:
+                return f"'{name}' is declared as {port}, and is {spec} {when}."
+    return None
+
+
+def inputs(trial: Trial) -> str | None:
+    for training in (False, True):
+        values, before = trial.inputs(), trial.inputs()
+        with torch.no_grad():
+            trial.outputs(values, training)
+        for name, now, then in zip(trial.node.sources, values, before, strict=True):
+            if _difference({name: unpadded(then)}, {name: unpadded(now)}):
+                return f"it changes its input '{name}' in place, where other components would see that."
+    return None
+
+
+def gradients(trial: Trial) -> str | None:
+    values = trial.inputs()
+    floats = [tensor.requires_grad_() for value in values if (tensor := tensor_of(value)).is_floating_point()]
+    outputs = trial.outputs(values, training=True).values()
+    parts = [
+        output.total if trial.node.role == LOSS else torch.cat([*map(torch.ravel, unpadded(output))])
+        for output in outputs
+    ]
+    if not (parts := [part for part in parts if part.is_floating_point()]):
+        return None
+    named = trial.node.module.named_parameters() if trial.node.module is not None else ()
+    weights = {name: weight for name, weight in named if weight.requires_grad}
+    if not (floats or weights):
+        return None
+    total = torch.stack([(part * (0.5 + torch.rand_like(part))).sum() for part in parts]).sum()
+    if not total.requires_grad:
+        return "no gradient flows through it."
+    found = torch.autograd.grad(total, [*weights.values(), *floats], allow_unused=True)
+    if unreached := [name for name, gradient in zip(weights, found, strict=False) if gradient is None]:
+        return f"no gradient reaches its weights: {', '.join(unreached)}."
+    if not all(gradient is None or gradient.isfinite().all() for gradient in found):
+        return "a gradient is NaN or infinite."
+    if floats and not any(gradient is not None and gradient.any() for gradient in found[len(weights) :]):
+        return "no gradient reaches its inputs, so nothing upstream of it would learn."
+    return None
+
+
+def saving(trial: Trial) -> str | None:
+    if trial.node.role == ENCODER:
+        problem = _difference(trial.encoded(slice(None)), trial.reopened().encoded(slice(None)))
+        return problem and f"rebuilt from what `fit` returned, {problem} Keep all that `encode` needs in that."
+    with torch.no_grad():
+        for weight in trial.node.weights:
+            weight.add_(torch.randn_like(weight), alpha=0.01 * weight.requires_grad)
+        trial.outputs(trial.inputs(), training=True)
+    problem = _difference(trial.results(trial.inputs()), trial.reopened().results(trial.inputs()))
+    return problem and f"saved and loaded, {problem} Keep its state in parameters and buffers."
+
+
+def batch(trial: Trial) -> str | None:
+    rows = [slice(row, row + 1) for row in range(trial.size)]
+    if trial.node.role == ENCODER:
+        problem = _difference(trial.encoded(slice(None)), trial.encoded(*rows))
+    elif getattr(trial.node.instance, "compares_rows", False):
+        return None
+    else:
+        values = trial.inputs()
+        alone = [[part_of(value, row) for value in values] for row in rows]
+        problem = _difference(trial.results(values), trial.results(*alone))
+    return problem and f"given one row at a time, {problem}"
+
+
+def padding(trial: Trial) -> str | None:
+    values = trial.inputs()
+    spoilt = [_with_other_padding(value) for value in values]
+    problem = _difference(trial.results(values), trial.results(spoilt))
+    return problem and f"with other values in the padding, {problem}"
+
+
+def capture(trial: Trial) -> str | None:
+    values = trial.inputs()
+    trial.graph.set_training(True)
+    result, blocker, _ = watched(trial.node, trial.call, values)
+    if isinstance(result, Gathered):  # left out of the training step
+        return None
+    blocker = trial.node.blocker or blocker
+    return blocker and f"it {blocker}, so a CUDA graph cannot replay it."
+
+
+def writing(trial: Trial) -> str | None:
+    store = Store(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
+    said: list[str] = []
+    file = run_exporter(trial.node, store, "train", trial.folder, trial.setup.experiment.training, said.append)
+    if file is None:
+        return None if said else "it neither says anything nor returns a path."
+    return None if file.exists() else f"it returns {file}, which it did not write."
+
+
+# Each check, with the roles that it applies to.
+CHECKS: dict[Callable[[Trial], str | None], tuple[str, ...]] = {
+    ports: (MODEL,),
+    inputs: (MODEL, LOSS, METRIC),
+    gradients: (MODEL, LOSS),
+    saving: (ENCODER, MODEL, LOSS, METRIC),
+    batch: (ENCODER, MODEL, LOSS, METRIC),
+    padding: (MODEL, LOSS, METRIC),
+    capture: (MODEL, LOSS, METRIC),
+    writing: (EXPORTER,),
+}
+
+
+def _declared_ports(trial: Trial) -> list[Port]:
+    declaration = trial.node.declaration
+    if declaration.outputs:
+        hints = get_type_hints(declaration.returns, include_extras=True)
+        annotations = [hints.get(name.partition(".")[2] or declaration.outputs[0]) for name in trial.node.outputs]
+    else:
+        written = getattr(declaration.function, "__annotations__", {}).get("return")
+        annotations = [evaluated(written, declaration.function)] * len(trial.node.outputs)
+    return [_port_in(annotation) for annotation in annotations]
+
+
+def _port_in(annotation: Any) -> Port:
+    extras = get_args(annotation) if get_origin(annotation) is Annotated else ()
+    return next((extra for extra in extras if isinstance(extra, Port)), Port())
+
+
+def _with_other_padding(value: Value) -> Value:
+    """Longer, and full of large numbers or of ids that real steps have."""
+    if not isinstance(value, Padded):
+        return value
+    real, (rows, time) = value.values[value.mask], value.values.shape[:2]
+    other = real[torch.randint(len(real), (rows, time + 3))]
+    result = Padded(other * 100 if other.is_floating_point() else other, value.lengths)
+    result.values[result.mask] = real
+    return result
+
+
+def _difference(expected: Results, found: Results) -> str | None:
+    for name in expected:
+        stream = "its result" if name == NAME else f"'{name}'"
+        if len(expected[name]) != len(found[name]):
+            return f"{stream} has {len(found[name])} rows in place of {len(expected[name])}."
+        for row, (old, new) in enumerate(zip(expected[name], found[name], strict=True)):
+            what = f"row {row} of {stream}" if expected[name][1:] else stream
+            if old.shape != new.shape:
+                return f"{what} has the shape {list(new.shape)} in place of {list(old.shape)}."
+            if not torch.allclose(old.double(), new.double(), rtol=1e-4, atol=1e-5, equal_nan=True):
+                return f"{what} changes by up to {(old.double() - new.double()).abs().max():.3g}."
+    return None

@@ -1,0 +1,93 @@
+"""A component built into a small experiment, with ways to run it on any of the rows."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from streamrun.engine.tally import Tally
+from streamrun.graph import encoding
+from streamrun.graph.declaration import MODEL
+from streamrun.graph.program import Program
+from streamrun.graph.store import Store, Stored
+from streamrun.graph.values import Padded, Partial, Value, map_rows, rows_at, tensor_of
+from streamrun.runs.setup import prepare
+
+NAME = "component"
+
+
+class Trial:
+    def __init__(self, config: Mapping[str, Any], folder: Path, fitted: Mapping[str, Any] | None = None) -> None:
+        self.config, self.folder = config, folder
+        self.setup = prepare(config, fitted=fitted, read_data=fitted is None)
+        self.graph, self.rows = self.setup.graph, self.setup.rows("train")
+        self.node = self.graph.nodes[NAME]
+        self.size = sum(part.size for part in self.rows.values())
+
+    def reopened(self) -> "Trial":
+        """Built from what a run saves. Another seed shows whatever was drawn and not saved."""
+        fitted = json.loads(json.dumps(self.graph.fitted()))
+        weights = {name: weight.contiguous().clone() for name, weight in self.graph.weights().items()}
+        other = Trial({**self.config, "seed": self.config["seed"] + 1}, self.folder, fitted)
+        other.graph.load_weights(safetensors.torch.load(safetensors.torch.save(weights)))
+        return other
+
+    def inputs(self, rows: slice = slice(None)) -> list[Value]:
+        """Fresh copies, padded no further than these rows need."""
+        store = Store(self.graph, self.rows, self.node.sources)
+        batch = next(store.in_order(self.size))
+        self.graph.set_training(False)
+        with torch.no_grad():
+            program = Program(self.graph, self.node.sources, store.stored)
+            streams = program.run(store.streams(*store.feed(batch)), batch.counts).streams
+        return [part_of(streams[name], rows) for name in self.node.sources]
+
+    def call(self, *values: Value) -> Any:
+        assert self.node.call
+        if not self.node.declaration.covers_any:
+            return self.node.call(*values)
+        rows = len(tensor_of(values[0]))
+        return self.node.call(*(Partial(value, torch.arange(rows), rows) for value in values))
+
+    def outputs(self, values: Sequence[Value], training: bool = False) -> dict[str, Any]:
+        self.graph.set_training(training)
+        result = self.call(*values)
+        return dict(zip(self.node.outputs, result if self.node.outputs[1:] else [result], strict=True))
+
+    @torch.no_grad()
+    def results(self, *batches: Sequence[Value]) -> dict[str, list[Tensor]]:
+        """By stream: each row without its padding or, for a loss or a metric, the score of all the batches."""
+        each = [self.outputs(values) for values in batches]
+        if self.node.role == MODEL:
+            return {name: [row for outputs in each for row in unpadded(outputs[name])] for name in each[0]}
+        tally = Tally([self.node], self.graph.device)
+        for outputs in each:
+            tally.add_all(outputs)
+        score = tally.scores().values[NAME]
+        return {NAME: [torch.tensor(torch.nan if score is None else score)]}
+
+    def encoded(self, *chunks: slice) -> dict[str, list[Tensor]]:
+        """An encoder's rows, each chunk encoded by a call of its own."""
+        (rows,), found = self.rows.values(), []
+        for chunk in chunks:
+            stored = Stored(encoding.encode(self.graph, self.node, [own := rows.taking(chunk)]), self.node.call)
+            index = torch.arange(own.size)
+            found += unpadded(stored.expanded(stored.gather(index, stored.longest(index.numpy()))))
+        return {NAME: found}
+
+
+def part_of(value: Value, rows: slice) -> Value:
+    value = rows_at(value, rows)
+    if isinstance(value, Padded):
+        value = Padded(value.values[:, : max(1, int(value.lengths.max()))], value.lengths)
+    return map_rows(lambda tensor: tensor.detach().clone(), value)
+
+
+def unpadded(value: Value) -> list[Tensor]:
+    if isinstance(value, Padded):
+        return [row[:length] for row, length in zip(value.values, value.lengths.tolist(), strict=True)]
+    return list(value)
