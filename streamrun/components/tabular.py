@@ -1,58 +1,97 @@
 """Encoders for the columns of a table."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from torch import Tensor
 
+from streamrun.components.spellings import Case, Lookup, merged
+from streamrun.data.cells import BadCell
+from streamrun.data.dates import DAY, Order, as_seconds, shown_order
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Column, Count, Mistake, Ragged, Scale, Spec
 
 __all__ = ["Labels", "Numbers", "Tabular"]
 
+_CYCLES = {"year": 365.2425 * DAY, "week": 7 * DAY, "day": DAY}
+_DATE_FEATURES = ("time", *(f"{cycle}_{wave}" for wave in ("sin", "cos") for cycle in _CYCLES))
+
 
 class Tabular:
     """One vector of features from a table's columns.
 
-    Numbers are standardised by the training rows, and a missing one becomes their mean. Categories are one-hot.
-    Missing is a category of its own, and one that training never saw is all zeros.
+    Numbers are standardised by the training rows, and a missing one becomes their mean. A date gives seven: the time
+    itself, and a sine and a cosine for its place in the year, the week and the day. Categories are one-hot. Missing is
+    a category of its own, and one that training never saw is all zeros.
 
     standardize: False leaves numbers as they are.
     max_categories: A column keeps its most frequent categories, and the rest count as unknown.
+    case: For categories that differ only in letter case. Unless this is set, a pair in the training rows is an error.
+    date_order: How to read 01/02/2024, where no training date settles it.
     """
 
     fitted: dict[str, Any]
+    adjustable = ("date_order",)
 
-    def __init__(self, *, standardize: bool = True, max_categories: Count = 1000) -> None:
-        self.standardize, self.max_categories = standardize, max_categories
+    def __init__(
+        self,
+        *,
+        standardize: bool = True,
+        max_categories: Count = 1000,
+        case: Case = None,
+        date_order: Order | None = None,
+    ) -> None:
+        self.standardize, self.max_categories, self.case, self.date_order = (
+            standardize,
+            max_categories,
+            case,
+            date_order,
+        )
 
-    def fit(self, numeric: list[Column], categorical: list[Column]) -> dict[str, Any]:
-        for column in (*numeric, *categorical):
-            if None in column.shape or (column.shape and column in categorical):
+    def fit(self, numeric: list[Column], categorical: list[Column], dates: list[Column]) -> dict[str, Any]:
+        for column in (*categorical, *dates):
+            if column.shape not in ((), (1,)):
                 raise Mistake(f"needs one value for each row, and column '{column.name}' holds several.")
+        if self.date_order and not dates:
+            raise Mistake("'date_order' has no effect without columns at the port 'dates'.")
+        if self.case and not categorical:
+            raise Mistake("'case' has no effect without columns at the port 'categorical'.")
         return {
-            "numeric": [[column.name, *_moments(column)] for column in numeric],
+            "numeric": [self._fit_numbers(column) for column in numeric],
             "categorical": [[column.name, self._categories(column)] for column in categorical],
+            "dates": [self._fit_dates(column) for column in dates],
         }
 
-    def encode(self, numeric: list[Column] = [], categorical: list[Column] = []) -> np.ndarray:  # noqa: B006
+    def encode(
+        self,
+        numeric: list[Column] = [],  # noqa: B006
+        categorical: list[Column] = [],  # noqa: B006
+        dates: list[Column] = [],  # noqa: B006
+    ) -> np.ndarray:
         """A category is stored as the place of its 1, and `expand` makes the vector."""
         parts = []
         for column, (_, mean, std) in zip(numeric, self.fitted["numeric"], strict=True):
-            values = column.numbers().reshape(-1, len(mean))
+            values = _vectors(column, len(mean))
             if (missing := np.isnan(values)).any():
                 column.note(missing.sum(), "missing, and filled with the training mean")
                 values = np.where(missing, mean, values)
             parts.append((values - mean) / std if self.standardize else values)
-        start = self._numeric_width
-        for column, (_, categories) in zip(categorical, self.fitted["categorical"], strict=True):
-            found = pc.index_in(column.text(), pa.array(categories, pa.string()))
-            column.note(found.null_count, "of an unknown category")
-            parts.append(found.fill_null(len(self._names) - start).to_numpy()[:, None] + start)
+        for column, (_, mean, std, order) in zip(dates, self.fitted["dates"], strict=True):
+            seconds = _seconds(column, self.date_order or order)
+            column.note(np.isnan(seconds).sum(), "missing, and filled with the training mean")
+            angles = 2 * np.pi * (seconds / [*_CYCLES.values()] % 1)
+            parts += map(np.nan_to_num, ((seconds - mean) / std, np.sin(angles), np.cos(angles)))
+        start, spare = self._numeric_width, len(self._names)
+        for column, lookup, (_, categories) in zip(categorical, self._lookups, self.fitted["categorical"], strict=True):
+            found = lookup(column.text())
+            found[found == MISSING] = 0 if categories[0] == "" else UNKNOWN
+            column.note((unknown := found == UNKNOWN).sum(), "of an unknown category")
+            parts.append(np.where(unknown, spare, found + start)[:, None])
             start += len(categories)
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
@@ -67,19 +106,36 @@ class Tabular:
     def describe(self, spec: Spec) -> Spec:
         return spec.but(names=self._names)
 
-    def _categories(self, column: Column) -> list[str | None]:
-        counts = column.counts()
-        ranked = sorted(counts, key=lambda category: (-counts[category], category or ""))
-        return sorted(ranked[: self.max_categories], key=lambda category: category or "")
+    def _fit_numbers(self, column: Column) -> list[Any]:
+        width = _item_width(column)
+        if None in column.shape:  # JSON and Parquet hold a vector as a list, of no declared length
+            width *= next((int(most) for chunk in column.chunks() if (most := np.max(np.asarray(chunk.lengths())))), 1)
+        return [column.name, *_moments(column, (_vectors(chunk, width) for chunk in column.chunks()), width)]
+
+    def _fit_dates(self, column: Column) -> list[Any]:
+        shown = (shown_order(_dated(chunk)) for chunk in column.chunks())
+        order = self.date_order or next(filter(None, shown), None)
+        return [column.name, *_moments(column, (_seconds(chunk, order) for chunk in column.chunks()), 1), order]
+
+    def _categories(self, column: Column) -> list[str]:
+        """Sorted, so that the empty one, which stands for missing, comes first."""
+        found = column.counts()
+        counts = merged({text or "": count for text, count in found.items()}, self.case, column.name)
+        return sorted(sorted(counts, key=lambda category: (-counts[category], category))[: self.max_categories])
+
+    @cached_property
+    def _lookups(self) -> list[Lookup]:
+        return [Lookup(categories, self.case, {}) for _, categories in self.fitted["categorical"]]
 
     @cached_property
     def _numeric_width(self) -> int:
-        return sum(len(mean) for _, mean, _ in self.fitted["numeric"])
+        return sum(len(mean) for _, mean, _ in self.fitted["numeric"]) + len(self.fitted["dates"]) * len(_DATE_FEATURES)
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
-        categories = (f"{name}={value or ''}" for name, values in self.fitted["categorical"] for value in values)
-        return (*_element_names(self.fitted["numeric"]), *categories)
+        dates = (f"{name}.{feature}" for name, *_ in self.fitted["dates"] for feature in _DATE_FEATURES)
+        categories = (f"{name}={value}" for name, values in self.fitted["categorical"] for value in values)
+        return (*_element_names(self.fitted["numeric"]), *dates, *categories)
 
 
 class Numbers:
@@ -98,7 +154,10 @@ class Numbers:
     def fit(self, columns: list[Column]) -> list[Any]:
         if columns[1:] and any(None in column.shape for column in columns):
             raise Mistake("takes a column of sequences on its own.")
-        return [[column.name, *_moments(column)] for column in columns]
+        return [
+            [column.name, *_moments(column, (chunk.numbers() for chunk in column.chunks()), _item_width(column))]
+            for column in columns
+        ]
 
     def encode(self, columns: list[Column]) -> np.ndarray | Ragged:
         parts = []
@@ -118,10 +177,12 @@ class Labels:
     """Class ids. The classes are those of the training rows, sorted, with numbers in numeric order.
 
     A list in each cell gives a sequence of ids. Losses and metrics leave out a missing label.
+    Single labels that differ only in stray spaces, or as 1 and 1.0 do, are one class.
 
     rename: Other spellings of a label, each with the label that it stands for.
     classes: The classes in this order, in place of those found.
     unknown: What a label outside the classes is: an `error`, or a row that metrics count `wrong` and losses leave out.
+    case: For labels that differ only in letter case. Unless this is set, a pair in the training rows is an error.
     """
 
     fitted: list[str]
@@ -133,33 +194,39 @@ class Labels:
         rename: dict[str, str] | None = None,
         classes: list[str] | None = None,
         unknown: Literal["error", "wrong"] = "error",
+        case: Case = None,
     ) -> None:
         if classes and len(set(classes)) < len(classes):
             raise Mistake("'classes' names a class twice.")
-        self.rename, self.classes, self.unknown = rename or {}, classes, unknown
+        self.rename, self.classes, self.unknown, self.case = rename or {}, classes, unknown, case
 
     def fit(self, column: Column) -> list[str]:
-        found = self.classes or sorted(
-            {self.rename.get(label, label) for label in column.counts() if label}, key=_in_order
-        )
+        if self.case == "ignore" and None in column.shape:
+            raise Mistake("'case' has no effect on sequences, whose items are taken as they are.")
+        if self.classes:
+            return self.classes
+        counts: Counter[str] = Counter()
+        for label, count in column.counts().items():
+            if label:
+                counts[self.rename.get(label, self.rename.get(label.strip(), label))] += count
+        labels = counts if None in column.shape else merged(counts, self.case, column.name)
+        found = sorted(filter(None, labels), key=_in_order)
         if not found:
             raise Mistake(f"column '{column.name}' holds no label in the training rows.")
         return found
 
     def encode(self, column: Column) -> np.ndarray | Ragged:
         text = column.text()
-        ids = {label: index for index, label in enumerate(self.fitted)}
-        coded = text.dictionary_encode()
-        known = [ids.get(self.rename.get(label, label), UNKNOWN) for label in coded.dictionary.to_pylist()]
-        values = np.array([*known, MISSING])[coded.indices.fill_null(len(known)).to_numpy()]
+        values = Lookup(self.fitted, self.case, self.rename, exact=None in column.shape)(text)
         if (unknown := values == UNKNOWN).any() and self.unknown == "error":
             label = text[index := int(unknown.argmax())].as_py()
             message = f"holds the label '{label}', which is not among the classes of the training rows."
             advice = "Map it with 'rename', list it in 'classes', or set 'unknown: wrong' to count such rows as wrong."
             raise column.mistake(index, f"{message}{suggest(label, self.fitted)} {advice}", of_element=True)
         column.note(unknown.sum(), "of an unknown class, and counted wrong")
-        column.note(text.null_count, "missing, and left out of losses and metrics")
-        values = values.reshape(-1, *(size for size in column.shape if size is not None))
+        column.note((values == MISSING).sum(), "missing, and left out of losses and metrics")
+        if column.shape != (1,):  # how TFRecord holds a single label
+            values = values.reshape(-1, *(size for size in column.shape if size is not None))
         return values if (lengths := column.lengths()) is None else Ragged(values, lengths)
 
     def describe(self, spec: Spec) -> Spec:
@@ -170,12 +237,40 @@ def _in_order(label: str) -> tuple[float, str]:
     return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else float("inf"), label
 
 
-def _moments(column: Column) -> tuple[list[float], list[float]]:
+def _item_width(column: Column) -> int:
+    return int(np.prod([size for size in column.shape if size is not None]))
+
+
+def _vectors(column: Column, width: int) -> np.ndarray:
+    """A row of `width` numbers for each cell. An empty list is all missing."""
+    values, lengths = column.numbers(), column.lengths()
+    sizes = _item_width(column) * (np.ones(1, int) if lengths is None else lengths)
+    if (odd := (sizes != width) & (sizes > 0)).any():
+        index = int(odd.argmax())
+        raise column.mistake(index, f"should hold {width} numbers in each row, and holds {sizes[index]}.")
+    if sizes.all():
+        return values.reshape(-1, width)
+    vectors = np.full((len(sizes), width), np.nan)
+    vectors[sizes > 0] = values.reshape(-1, width)
+    return vectors
+
+
+def _dated(column: Column) -> pa.Array:
+    return column.raw() if pa.types.is_timestamp(column.type) else column.text()
+
+
+def _seconds(column: Column, order: Order | None) -> np.ndarray:
+    try:
+        return as_seconds(_dated(column), order)[:, None]
+    except BadCell as bad:
+        raise column.mistake(bad.index, str(bad)) from None
+
+
+def _moments(column: Column, chunks: Iterable[np.ndarray], width: int) -> tuple[list[float], list[float]]:
     """The mean and deviation of each element, merged chunk by chunk. A constant gets a deviation of 1."""
-    width = int(np.prod([size for size in column.shape if size is not None]))
     count, mean, squares = np.zeros((3, width))
-    for chunk in column.chunks():
-        values = chunk.numbers().reshape(-1, width)
+    for chunk in chunks:
+        values = chunk.reshape(-1, width)
         present = ~np.isnan(values)
         added = present.sum(0)
         own_mean = values.sum(0, where=present) / np.maximum(added, 1)
@@ -183,7 +278,7 @@ def _moments(column: Column) -> tuple[list[float], list[float]]:
         squares += np.square(values - own_mean).sum(0, where=present) + np.square(own_mean - mean) * count * share
         count, mean = count + added, mean + (own_mean - mean) * share
     if not count.all():
-        raise Mistake(f"column '{column.name}' holds no number in the training rows.")
+        raise Mistake(f"column '{column.name}' holds no value in the training rows.")
     std = np.sqrt(squares / count)
     return mean.tolist(), np.where(std > 1e-13 * np.abs(mean), std, 1.0).tolist()
 

@@ -1,14 +1,26 @@
-"""Reads cells as text or as numbers."""
+"""Reads cells as text, or as numbers the way people write them."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING_NUMBERS = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"]
+from streamrun.data.arrow import leaves, shape_of
 
-_NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+MISSING_NUMBERS = ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "--", "."]
+
+_USUAL_MISSING = [*MISSING_NUMBERS, *map(str.upper, MISSING_NUMBERS), "None"]
+_TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_SAMPLE = 1000
+
+# The two notations. Only a number such as 1,234 or 1.234 is of both and means two things.
+_POINT = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?|inf|infinity)$"
+_COMMA = r"^[-+]?((\d+(,\d+)?|,\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d+)?|inf|infinity)$"
+_SPACED = r"^[-+]?\d{1,3}(_\d{3})+([.,]\d+)?$"
+_GAP = "[ '\u00a0\u2009\u202f\u2019]"
 
 
 class BadCell(Exception):
@@ -23,33 +35,131 @@ def is_text(kind: pa.DataType) -> bool:
 
 def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     if pa.types.is_floating(cells.type):
-        cells = _nulled(cells, pc.is_nan(cells))
+        cells = nulled(cells, pc.is_nan(cells))
     try:
         text = cells.cast(pa.string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         raise BadCell(0, f"should hold text, and holds {cells.type}.") from None
-    return _nulled(text, pc.is_in(text, pa.array(["", *missing])))
-
-
-def decimal_mark(table: pa.Table, name: str) -> str | None:
-    return "."
+    if missing:
+        text = nulled(text, pc.is_in(pc.ascii_trim(text, " "), pa.array([word.strip(" ") for word in missing])))
+    return nulled(text, pc.equal(pc.binary_length(text), 0))
 
 
 def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") -> np.ndarray:
-    try:
-        parsed = (as_text(cells, missing) if missing else cells).cast(pa.float64(), safe=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells, missing)))
-        text = _nulled(text, pc.is_in(text, pa.array(MISSING_NUMBERS)))
-        if (index := pc.index(pc.match_substring_regex(text, _NUMBER), False).as_py()) >= 0:
-            raise BadCell(index, f"should hold a number, and holds {cells[index].as_py()!r:.80}.") from None
-        parsed = text.cast(pa.float64())
-    values: np.ndarray = parsed.to_numpy(zero_copy_only=False)
+    """`mark` is the decimal mark. Without one, each cell has to show its own."""
+    if _is_number(cells.type):
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    elif pa.types.is_temporal(cells.type):
+        raise BadCell(0, f"should hold a number, and holds {cells.type}. 'tabular' takes dates at its port 'dates'.")
+    else:
+        values = _parsed(as_text(cells, missing), mark).to_numpy(zero_copy_only=False)
+    if codes := [float(word) for word in missing if re.fullmatch(r"-?(\d+\.?\d*|inf)", word)]:  # -999 is -999.0 too
+        with np.errstate(over="ignore"):
+            values = np.where(np.isin(values, np.array(codes, "f4" if cells.type == "float" else "f8")), np.nan, values)
     if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
         index = int(too_large.argmax())
         raise BadCell(index, f"should hold a finite number, and holds {cells[index].as_py()!r:.80}.")
     return values
 
 
-def _nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
+def decimal_mark(table: pa.Table, name: str) -> str | None:
+    """The mark that a column's first numbers show or, failing that, those of its neighbours. None if it is in doubt."""
+    own = _marked_cells(table.column(name))
+    if not len(own):
+        return "."
+    points, commas = _evidence(own)
+    if not len(points) and not len(commas):
+        for column in table.columns[:100]:
+            if is_text(column.type):
+                sample = _tidied(column[:_SAMPLE].combine_chunks().cast(pa.string()))
+                if not pc.or_(_matches(sample, _POINT), _matches(sample, _COMMA)).false_count:
+                    points, commas = map(pa.concat_arrays, zip((points, commas), _evidence(sample), strict=True))
+    if len(commas):
+        # 1.234 among decimal commas may be a slip of the hand, unless the like of 1.234,5 shows what points are for.
+        return "," if not len(points) and (holds(commas, ".") or not holds(own, ".")) else None
+    return "." if len(points) or not holds(own, ",") else None
+
+
+def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
     return pc.if_else(where, None, cells) if where.true_count else cells
+
+
+def holds(text: pa.Array, characters: str) -> bool:
+    """Whether any cell holds one of the characters: a look at the bytes, far quicker than a regular expression."""
+    content = bytes(text_bytes(text))
+    return any(character.encode() in content for character in characters)
+
+
+def text_bytes(text: pa.Array) -> pa.Buffer:
+    """All the cells of a string array, one after another."""
+    _, offsets, data = text.buffers()
+    if not len(text) or data is None:
+        return pa.py_buffer(b"")
+    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
+    return data[start:stop]
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean
+    return any(test(kind) for test in tests)
+
+
+def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
+    if mark == "." or not holds(text, "." if mark else ".,"):
+        plain = text if mark == "." else pc.replace_substring(text, ",", ".")
+        for spellings in None, _USUAL_MISSING:
+            with suppress(pa.ArrowInvalid):
+                cells = nulled(plain, pc.is_in(plain, pa.array(spellings))) if spellings else plain
+                cells[:_SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
+                return cells.cast(pa.float64())
+    tidy = _tidied(text)
+    as_point, as_comma = _matches(tidy, _POINT), _matches(tidy, _COMMA)
+    in_doubt = pc.and_(pc.and_(as_point, as_comma), _matches(tidy, "[.,]"))
+    readable = {".": as_point, ",": as_comma}.get(mark or "", pc.and_not(pc.or_(as_point, as_comma), in_doubt))
+    if (index := pc.index(readable, False).as_py()) >= 0:
+        cell = f"{text[index].as_py()!r:.80}"
+        if in_doubt[index].as_py():
+            advice = 'Set \'decimal\' to "." or "," in the data set.'
+            raise BadCell(index, f"holds {cell}, whose mark could be for decimals or for thousands. {advice}")
+        if as_point[index].as_py() or as_comma[index].as_py():
+            raise BadCell(index, f"holds {cell}, but its decimal mark is '{mark}'. Correct the cell, or set 'decimal'.")
+        raise BadCell(index, f"should hold a number, and holds {cell}.")
+    by_point = pc.replace_substring(tidy, ",", "")
+    by_comma = pc.replace_substring(pc.replace_substring(tidy, ".", ""), ",", ".")
+    return (by_comma if mark == "," else pc.if_else(as_point, by_point, by_comma)).cast(pa.float64())
+
+
+def _tidied(text: pa.Array) -> pa.Array:
+    """In lower case, null where missing, and without what both notations share: spaces, and words for 0 and 1."""
+    text = pc.ascii_lower(pc.utf8_trim_whitespace(text))
+    text = nulled(text, pc.is_in(text, pa.array(MISSING_NUMBERS)))
+    if (truths := pc.index_in(text, pa.array(list(_TRUTHS)))).null_count < len(text):
+        text = pc.coalesce(pa.array(list(_TRUTHS.values())).take(truths), text)
+    if holds(text, _GAP[1:-1] + "\u2212"):
+        text = pc.replace_substring(text, "\u2212", "-")
+        gaps = pc.replace_substring_regex(text, _GAP, "_")
+        text = pc.if_else(_matches(gaps, _SPACED), pc.replace_substring(gaps, "_", ""), text)
+    return text
+
+
+def _marked_cells(column: pa.ChunkedArray) -> pa.Array:
+    """The first cells with a point or a comma."""
+    found = pa.array([], pa.string())
+    for chunk in column.chunks if is_text(shape_of(column.type)[1]) else ():
+        text = leaves(chunk).cast(pa.string())
+        for start in range(0, len(text), 4 * _SAMPLE) if holds(text, ".,") else ():
+            part = text[start : start + 4 * _SAMPLE]
+            found = pa.concat_arrays([found, part.filter(_matches(part, r"[.,]\d"))])
+            if len(found) >= _SAMPLE:
+                return _tidied(found[:_SAMPLE])
+    return _tidied(found)
+
+
+def _evidence(tidy: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The cells that only a decimal point explains, and those that only a decimal comma does."""
+    as_point, as_comma = _matches(tidy, _POINT), _matches(tidy, _COMMA)
+    return tidy.filter(pc.and_not(as_point, as_comma)), tidy.filter(pc.and_not(as_comma, as_point))
+
+
+def _matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, pattern)

@@ -1,90 +1,219 @@
 """Readers of delimited text. Every cell stays text until a component says what it needs."""
 
-import csv
-import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 from pydantic import Field
 
 from streamrun.config.tree import shown
 from streamrun.config.values import NonNegative
-from streamrun.data.files import open_bytes
-from streamrun.errors import Mistake, Problem
+from streamrun.data.formulas import unguarded
+from streamrun.data.readers.decoding import LONGEST_ROW, Encoding, blocks, mistake_at
+from streamrun.data.readers.grid import SAMPLE_ROWS, BadRow, Fit, Header, find_header, is_blank, without_totals
+from streamrun.data.readers.records import LINE, QUOTE_ADVICE, WHITE_SPACE, BadRecord, Splitter
+from streamrun.data.threads import in_parallel
+from streamrun.errors import Mistake
 
 __all__ = ["Csv", "Tsv"]
 
 Character = Annotated[str, Field(min_length=1, max_length=1)]
 
+_NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": WHITE_SPACE}
+_SEP_LINE = re.compile(r'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
+
 
 class Csv:
-    """A table as delimited text.
+    """A table as delimited text. The header row and the separator are found from the columns that the config uses.
 
     columns: Names for a file without a header.
-    separator: By default the one that gives the columns that the config uses.
-    quote: The quote character, or `none`.
+    separator: `space` stands for any run of spaces and tabs.
+    quote: The quote character, or `none`. By default `"`.
     skip_rows: Lines to pass over at the top.
+    totals_row: Whether the last row is one of totals, to be dropped.
+    encoding: Such as `cp1252` or `utf-16`.
     """
 
-    extensions: ClassVar[tuple[str, ...]] = (".csv",)
+    extensions: ClassVar[tuple[str, ...]] = (".csv", ".ssv", ".psv")
     separators = ",;\t|"
+    aligned = False
 
     def __init__(
         self,
         *,
         columns: list[str] | None = None,
-        separator: Character | None = None,
-        quote: Literal["none"] | Character = '"',
+        separator: Literal["tab", "\\t", "space"] | Character | None = None,
+        quote: Literal["none"] | Character | None = None,
         skip_rows: NonNegative = 0,
+        totals_row: bool | None = None,
+        encoding: Encoding = "utf-8",
     ) -> None:
-        self.columns, self.separator, self.skip_rows = columns, separator, skip_rows
-        self.quote = None if quote == "none" else quote
+        self.columns, self.skip_rows, self.totals_row, self.encoding = columns, skip_rows, totals_row, encoding
+        self.separator = separator and _NAMED_SEPARATORS.get(separator, separator)
+        self.quote, self.quote_is_guessed = None if quote == "none" else quote or '"', quote is None
+        marks = (self.separator or "") + (self.quote or "")
+        if not marks.isascii() or len({*marks, "\r", "\n"}) < len(marks) + 2:
+            raise Mistake("'separator' and 'quote' are two different ASCII characters, and no line ends.")
 
     def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        separator = self._separator(file, wanted)
-        line, first = next(self._records(file, separator), (0, []))
-        names = self.columns or [name.strip() for name in first]
-        spaced = first[1:] and all(cell.startswith(" ") for cell in first[1:])
-        try:
-            with open_bytes(file) as stream:
-                table = pyarrow.csv.read_csv(
-                    stream,
-                    pyarrow.csv.ReadOptions(column_names=names, skip_rows=self.skip_rows if self.columns else line),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=separator, quote_char=self.quote or False, newlines_in_values=True
-                    ),
-                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-                )
-        except pa.ArrowInvalid as error:
-            raise Mistake(Problem(str(error), shown(file))) from None
-        for batch in table.to_batches():
-            yield pa.record_batch([pc.utf8_ltrim(cells, " ") for cells in batch.columns], names) if spaced else batch
+        table = _Table(self, file, wanted)
+        is_export = table.header.names[:1] == ["row"] or table.header.names[:2] == ["dataset", "row"]
+        batches = in_parallel(table.batch, table.pieces())
+        for batch in without_totals(batches, self.totals_row, table.place):
+            yield pa.record_batch([*map(unguarded, batch.columns)], batch.schema.names) if is_export else batch
 
     def place(self, file: Path, row: int, wanted: Sequence[str]) -> str:
-        records = self._records(file, self._separator(file, wanted))
-        return f"{shown(file)}:{next(itertools.islice(records, row + (not self.columns), None))[0]}"
-
-    def _separator(self, file: Path, wanted: Sequence[str]) -> str:
-        def fit(separator: str) -> tuple[int, int]:
-            _, cells = next(self._records(file, separator), (0, []))
-            return len(cells) == len(self.columns) if self.columns else len(set(cells) & set(wanted)), len(cells)
-
-        return self.separator or max(self.separators, key=fit)
-
-    def _records(self, file: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
-        quoting: dict[str, Any] = {"quotechar": self.quote} if self.quote else {"quoting": csv.QUOTE_NONE}
-        with io.TextIOWrapper(open_bytes(file), "utf-8-sig", "replace", newline="") as lines:
-            reader = csv.reader(itertools.islice(lines, self.skip_rows, None), delimiter=separator, **quoting)
-            yield from ((reader.line_num + self.skip_rows, cells) for cells in reader if cells)
+        return _Table(self, file, wanted).place(row)
 
 
 class Tsv(Csv):
     """A table with tabs between its cells. The options are those of `csv`."""
 
     extensions = (".tsv", ".tab")
-    separators = "\t"
+    separators = "\t,;|"
+
+
+class _Piece(NamedTuple):
+    """Whole records."""
+
+    offset: int  # in the file's text
+    text: str
+    is_regular: bool
+
+
+class _Guess(NamedTuple):
+    fit: Fit
+    splitter: Splitter
+    header: tuple[int, int, list[str]] | None  # its start, end and cells
+
+
+class _Table:
+    """One file. Places are offsets into its text, and become lines only for a message."""
+
+    def __init__(self, options: Csv, file: Path, wanted: Sequence[str]) -> None:
+        self.options, self.file, self.start = options, file, 0
+        skipped = options.skip_rows
+        for _, block in self._blocks() if skipped else ():
+            lines = [len(line[0]) for line in itertools.islice(LINE.finditer(block), skipped) if line[0]]
+            self.start, skipped = self.start + sum(lines), skipped - len(lines)
+            if not skipped:
+                break
+        top = next((block for _, block in self._blocks() if block), "")
+        separators = options.separator or options.separators + WHITE_SPACE
+        if line := _SEP_LINE.match(top):
+            separators, self.start, top = options.separator or line[1], self.start + line.end(), top[line.end() :]
+        elif options.columns and len(options.columns) == 1:
+            separators = separators[0]  # any separator that the file lacks would fit
+        guesses = [self._guess(top, separator, wanted) for separator in separators if separator != options.quote]
+        if guesses[1:] and not (guesses[-1].fit.matches or options.columns):
+            guesses.pop()  # spaces alone are no sign of a table
+        _, self.splitter, header = max(guesses, key=lambda guess: guess.fit)
+        start, end, cells = header or (0, 0, None)
+        try:
+            self.header = Header(cells, options.columns, wanted)
+        except BadRow as bad:
+            raise self._mistake(self.start + start, str(bad)) from None
+        self.start += end
+
+    def pieces(self) -> Iterator[_Piece]:
+        start, waiting = self.start, []  # a record that is still inside quotes
+        for offset, block in self._blocks():
+            if offset - start > LONGEST_ROW:
+                break
+            waiting.append(block)
+            if waiting[1:] and str(self.splitter.quote) not in block:
+                continue
+            text = "".join(waiting)
+            length, is_regular = self.splitter.whole_records(text)
+            if length:
+                yield _Piece(start, text[:length], is_regular)
+            start, waiting = start + length, [text[length:]] * (length < len(text))
+        if waiting:
+            yield _Piece(start, "".join(waiting), False)
+
+    def batch(self, piece: _Piece) -> pa.RecordBatch:
+        is_quick = piece.is_regular and self.header.names and not self.options.aligned
+        batch = self.splitter.by_arrow(piece.text, self.header.names) if is_quick else None
+        if batch is None or not self.header.is_all_data(batch) or self._may_hide_rows(piece, batch):
+            return self.header.batch([cells for _, cells in self._rows(piece)])
+        return batch
+
+    def place(self, row: int) -> str:
+        for piece in self.pieces():
+            if row < (count := len(self.batch(piece))):
+                return f"{shown(self.file)}:{self._line(next(itertools.islice(self._rows(piece), row, None))[0])}"
+            row -= count
+        return shown(self.file)
+
+    def _guess(self, top: str, separator: str, wanted: Sequence[str]) -> _Guess:
+        splitter = Splitter(separator, self.options.quote)
+        guess = self._tried(top, splitter, wanted)
+        start = guess.header[0] if guess.header else 0
+        line = re.compile(r"[^\r\n]+").search(top, start)
+        gaps = re.findall(f"{re.escape(separator)}( |$)?", re.sub(r'"[^"]*"', "x", line[0]) if line else "")
+        is_padded = " " in gaps and all(gaps[:-1]) and separator != WHITE_SPACE
+        return self._tried(top, Splitter(separator, self.options.quote, padded=True), wanted) if is_padded else guess
+
+    def _tried(self, top: str, splitter: Splitter, wanted: Sequence[str]) -> _Guess:
+        sample: list[tuple[int, int, list[str]]] = []
+        with suppress(BadRecord):
+            sample.extend(itertools.islice((r for r in splitter.records(top) if not is_blank(r[2])), SAMPLE_ROWS))
+        index, fit = find_header([cells for _, _, cells in sample], wanted, self.options.columns)
+        return _Guess(fit, splitter, None if index is None else sample[index])
+
+    def _rows(self, piece: _Piece) -> Iterator[tuple[int, list[str]]]:
+        try:
+            for start, end, cells in self.splitter.records(piece.text):
+                if self._doubts_quotes and self._hides_rows(piece.text[start:end]):
+                    advice = f"{QUOTE_ADVICE} If the cell is meant, set quote: '\"'."
+                    raise BadRecord(start, f"a quote makes one cell of lines that each look like a row. {advice}")
+                if (fitted := self.header.fitted(cells, self.options.aligned)) is not None:
+                    yield piece.offset + start, fitted
+        except BadRow as bad:
+            advice = "A cell that holds the separator needs quotes."
+            if len(cells) < len(self.header.names):
+                is_first = piece.offset + start == self.start and self.options.columns
+                advice = (
+                    "'skip_rows' passes over lines at the top." if is_first else "An empty cell needs its separator."
+                )
+            raise self._mistake(piece.offset + start, f"{bad} {advice}") from None
+        except BadRecord as bad:
+            raise self._mistake(piece.offset + bad.offset, str(bad)) from None
+
+    @property
+    def _doubts_quotes(self) -> bool:
+        """Many files with tabs do not quote, and two stray quotes in one can pass for a long cell."""
+        return self.options.quote_is_guessed and self.splitter.separator == "\t" and len(self.header.names) > 1
+
+    def _hides_rows(self, record: str) -> bool:
+        lines = [line for line in record.split("\n") if line.strip("\r")]
+        return len(lines) > 1 and all(line.count("\t") == len(self.header.names) - 1 for line in lines)
+
+    def _may_hide_rows(self, piece: _Piece, batch: pa.RecordBatch) -> bool:
+        is_doubtful = self._doubts_quotes and '"' in piece.text
+        return is_doubtful and any(pc.match_substring(cells, "\t").true_count for cells in batch.columns)
+
+    def _blocks(self) -> Iterator[tuple[int, str]]:
+        """The text from `start` on, with the offset of each block."""
+        offset, start = 0, self.start
+        for block in blocks(self.file, self.options.encoding):
+            if offset + len(block) > start:
+                yield max(offset, start), block[max(0, start - offset) :]
+            offset += len(block)
+
+    def _line(self, offset: int) -> int:
+        line = 1
+        for block in blocks(self.file, self.options.encoding):
+            before = block[:offset]
+            line += before.count("\n") + (before.count("\r") - before.count("\r\n") if "\r" in before else 0)
+            if (offset := offset - len(block)) <= 0:
+                break
+        return line
+
+    def _mistake(self, offset: int, message: str) -> Mistake:
+        return mistake_at(self.file, self._line(offset), message)

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+_GAPS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
+
 
 def folded(name: str) -> str:
     """Equal for names that differ only in case, or in the spaces, hyphens and underscores between their words."""
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name).strip().casefold())
+    return _GAPS.sub("", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def matched(names: Sequence[str], wanted: Iterable[str]) -> list[str]:

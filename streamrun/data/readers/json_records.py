@@ -24,7 +24,9 @@ __all__ = ["Json", "Jsonl"]
 
 DEEPEST = 50
 MOST_KEYS = 10_000
+MOST_INNER_KEYS = 1000  # more make a mapping, not a record, and it is kept as JSON text
 
+_NULL_ROW = re.compile(r"\n[ \t]*null")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -66,13 +68,15 @@ class Jsonl:
         schema = pa.schema([])
         try:
             for block in blocks(file, self.encoding):
-                if not re.match(r"\s*\{", block) or _is_intricate(block):
+                if not re.match(r"\s*\{", block) or _is_intricate(block) or _is_sparse(block):
                     return None
                 table = _parsed(block, None)
                 if any(_has_rounded_ids(column) for column in flattened(table).columns):
                     return None
                 own = pa.schema(_without_timestamps(pa.struct(table.schema)))
                 schema = pa.unify_schemas([schema, own], promote_options="permissive")
+                if len(flattened(schema.empty_table()).columns) > MOST_INNER_KEYS:
+                    return None
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             return None
         return schema
@@ -226,10 +230,13 @@ class _Survey:
             for value in filter(None, values):
                 for key, item in value.items():
                     inner.setdefault(key, []).append(item)
+        keys = len(self.fields.keys() | inner.keys())
+        if self.depth and keys > MOST_INNER_KEYS:
+            self.kinds, self.fields, inner = {dict, str}, {}, {}
+        elif keys > MOST_KEYS:
+            raise mistake_at(self.file, None, f"its rows have more than {MOST_KEYS:,} different keys.")
         for key, items in inner.items():
             self.fields.setdefault(key, _Survey(self.file, self.depth + 1)).add(items)
-        if len(self.fields) > MOST_KEYS:
-            raise mistake_at(self.file, None, f"has objects with more than {MOST_KEYS:,} different keys.")
 
     @property
     def type(self) -> pa.DataType:
@@ -275,7 +282,12 @@ def _is_intricate(block: str) -> bool:
     """Whether it may hold what Arrow's parser does not survive: deep nesting, or a row that is not an object."""
     codes = np.frombuffer(block.encode(), np.uint8) | 0x20  # [ and ] become { and }
     brackets = codes[(codes == ord("{")) | (codes == ord("}"))]
-    return bool(np.where(brackets == ord("{"), 1, -1).cumsum().max() > DEEPEST) or "\nnull" in block
+    return bool(np.where(brackets == ord("{"), 1, -1).cumsum().max() > DEEPEST) or bool(_NULL_ROW.search(block))
+
+
+def _is_sparse(block: str) -> bool:
+    """Whether rows keep bringing new keys. Arrow would make a column of each, in quadratic time."""
+    return len(set(re.findall(r'"([^"]*)" *:', block[: 2**16] + block[-(2**16) :]))) > MOST_INNER_KEYS // 4
 
 
 def _has_rounded_ids(column: pa.ChunkedArray) -> bool:

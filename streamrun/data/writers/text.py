@@ -4,23 +4,18 @@ import base64
 import itertools
 import json
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamrun.data.arrow import is_sequence, leaves, shape_of
-from streamrun.data.cells import is_text
-
-T = TypeVar("T")
-
-_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
-_HARMLESS = r"^\s*([+\-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+\-]?\d+)?%?|[=+\-@])\s*$"  # a number, or a lone sign
-_THREADS = min(4, pa.cpu_count())
+from streamrun.data.cells import holds, text_bytes
+from streamrun.data.formulas import guarded
+from streamrun.data.readers.headers import unique
+from streamrun.data.threads import in_parallel
 
 
 class Dialect(NamedTuple):
@@ -35,15 +30,13 @@ def write_csv(stream: IO[bytes], blocks: Iterator[pa.RecordBatch], dialect: Dial
     first = next(blocks)
     if dialect.sep_line:
         stream.write(f"sep={dialect.separator}\n".encode())
-    names = _unique(name for field in first.schema for name in _column_names(field))
+    names = unique(name for field in first.schema for name in _column_names(field))
     header = [pa.record_batch([[name] for name in names], names)] * dialect.header
-    guarded = 0
-    for lines, count in _in_parallel(
-        lambda block: _csv_lines(block, dialect), itertools.chain(header, [first], blocks)
-    ):
+    guards = 0
+    for lines, count in in_parallel(lambda block: _csv_lines(block, dialect), itertools.chain(header, [first], blocks)):
         stream.write(lines)
-        guarded += count
-    return guarded
+        guards += count
+    return guards
 
 
 def write_json_lines(stream: IO[bytes], blocks: Iterator[pa.RecordBatch]) -> None:
@@ -52,9 +45,9 @@ def write_json_lines(stream: IO[bytes], blocks: Iterator[pa.RecordBatch]) -> Non
             f"{', ' if i else '{'}{json.dumps(name, ensure_ascii=False)}: " for i, name in enumerate(block.schema.names)
         )
         parts = itertools.chain.from_iterable(zip(keys, map(as_json, block.columns), strict=True))
-        return _bytes(pc.binary_join_element_wise(*parts, "}\n", ""))
+        return text_bytes(pc.binary_join_element_wise(*parts, "}\n", ""))
 
-    for text in _in_parallel(lines, blocks):
+    for text in in_parallel(lines, blocks):
         stream.write(text)
 
 
@@ -71,12 +64,12 @@ def as_json(array: pa.Array) -> pa.Array:
         text = pc.if_else(pc.is_finite(array), array.cast(pa.string()), None)
     elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         text = array.cast(pa.string())
-    elif pa.types.is_nested(kind) or _may_hold(text := _as_text(array), "".join(map(chr, range(32)))):
+    elif pa.types.is_nested(kind) or holds(text := _as_text(array), "".join(map(chr, range(32)))):
         cells = (array if pa.types.is_nested(kind) else text).to_pylist()
         text = pa.array([json.dumps(cell, ensure_ascii=False, default=str) for cell in cells], pa.string())
     else:
         for special in '\\"':
-            text = pc.replace_substring(text, special, f"\\{special}") if _may_hold(text, special) else text
+            text = pc.replace_substring(text, special, f"\\{special}") if holds(text, special) else text
         text = pc.binary_join_element_wise('"', text, '"', "")
     return text.fill_null("null")
 
@@ -89,16 +82,8 @@ def _column_names(field: pa.Field) -> list[str]:
     return [f"{field.name}.{name}" for name in names] if shape[0] > 1 else [field.name]
 
 
-def _unique(names: Iterable[str]) -> list[str]:
-    unique: dict[str, None] = {}
-    for name in names:
-        candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-        unique[next(candidate for candidate in candidates if candidate not in unique)] = None
-    return list(unique)
-
-
 def _csv_lines(block: pa.RecordBatch, dialect: Dialect) -> tuple[pa.Buffer, int]:
-    columns, guarded = [], 0
+    columns, guards = [], 0
     for array in block.columns:
         shape = shape_of(array.type)[0]
         width = shape[0] if len(shape) == 1 else None
@@ -110,12 +95,11 @@ def _csv_lines(block: pa.RecordBatch, dialect: Dialect) -> tuple[pa.Buffer, int]
             )
         text = pc.if_else(array.is_valid(), as_json(array), None) if pa.types.is_nested(array.type) else _as_text(array)
         is_number = pa.types.is_floating(array.type) or pa.types.is_integer(array.type)
-        if dialect.guard_formulas and not is_number and _may_hold(text, "=+-@\t\r"):
-            risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
-            guarded += risky.true_count
-            text = pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text) if risky.true_count else text
+        if dialect.guard_formulas and not is_number:
+            text, count = guarded(text)
+            guards += count
         special = f'{dialect.separator}"\r\n'
-        if (not is_number or re.search(r"[\w.+-]", special)) and _may_hold(text, special):
+        if (not is_number or re.search(r"[\w.+-]", special)) and holds(text, special):
             needs_quotes = pc.match_substring_regex(text, "[" + "".join(f"\\x{{{ord(c):x}}}" for c in special) + "]")
             text = pc.if_else(
                 needs_quotes, pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', ""), text
@@ -127,36 +111,10 @@ def _csv_lines(block: pa.RecordBatch, dialect: Dialect) -> tuple[pa.Buffer, int]
             )
         columns.append(text)
     columns[-1] = pc.binary_join_element_wise(columns[-1], "\n", "")
-    return _bytes(pc.binary_join_element_wise(*columns, dialect.separator)), guarded
+    return text_bytes(pc.binary_join_element_wise(*columns, dialect.separator)), guards
 
 
 def _as_text(array: pa.Array) -> pa.Array:
     if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
         return pa.array([cell and base64.b64encode(cell).decode() for cell in array.to_pylist()], pa.string())
     return array.cast(pa.string())
-
-
-def _bytes(text: pa.Array) -> Any:
-    """All the cells of a string array, one after another."""
-    _, offsets, data = text.buffers()
-    if not len(text) or data is None:
-        return b""
-    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
-    return data[start:stop]
-
-
-def _may_hold(text: pa.Array, characters: str) -> bool:
-    """A quick look at the bytes, which spares most columns a regular expression."""
-    assert is_text(text.type)
-    content = bytes(_bytes(text))
-    return any(character.encode() in content for character in characters)
-
-
-def _in_parallel(function: Callable[[pa.RecordBatch], T], blocks: Iterable[pa.RecordBatch]) -> Iterator[T]:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        pending: deque[Future[T]] = deque()
-        for block in blocks:
-            pending.append(pool.submit(function, block))
-            if len(pending) > _THREADS:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)

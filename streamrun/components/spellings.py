@@ -1,0 +1,62 @@
+"""Which cells are the same class or category, though typed another way."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from streamrun.graph import MISSING, UNKNOWN, Mistake
+
+Case = Literal["keep", "ignore"] | None
+
+
+def tidy(text: str) -> str:
+    """Without stray spaces, with accents in one form, and with 1.0 as 1. White space alone comes out empty."""
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return text.partition(".")[0] if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text) else text
+
+
+def merged(counts: Mapping[str, int], case: Case, column: str) -> Counter[str]:
+    """The counts under the most frequent spelling of each value."""
+    result: Counter[str] = Counter()
+    usual: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        own = tidy(text)
+        first = usual.setdefault(own if case == "keep" else own.casefold(), " ".join(text.split()))
+        if case is None and first != text and tidy(first) != own:
+            advice = "Set 'case: ignore' to make them one, or 'case: keep' to tell them apart."
+            raise Mistake(f"column '{column}' holds both '{first}' and '{own}'. {advice}")
+        result[first] += counts[text]
+    return result
+
+
+class Lookup:
+    """Finds cells among fitted values. `exact` is for the items of a sequence, where a space may be a class."""
+
+    def __init__(self, values: Sequence[str], case: Case, rename: Mapping[str, str], exact: bool = False) -> None:
+        self.exact, self.keeps_case = exact, case == "keep"
+        self.ids = {value: index for index, value in enumerate(values)}
+        self.near: dict[str, int] = {}
+        for value, index in self.ids.items():
+            self.near[key] = UNKNOWN if (key := self._key(value)) in self.near else index
+        for spelling, value in rename.items():
+            self.ids[spelling] = self.near[self._key(spelling)] = self._find(value)
+
+    def __call__(self, text: pa.Array) -> np.ndarray:
+        """Each cell's index, or MISSING or UNKNOWN."""
+        coded = text.dictionary_encode()
+        known = [*map(self._find, coded.dictionary.to_pylist()), MISSING]
+        return np.array(known)[coded.indices.fill_null(len(known) - 1).to_numpy()]
+
+    def _find(self, text: str) -> int:
+        if text in self.ids or self.exact:
+            return self.ids.get(text, UNKNOWN)
+        key = self._key(text)
+        return self.ids.get(text.strip(), self.near.get(key, UNKNOWN)) if key else MISSING
+
+    def _key(self, text: str) -> str:
+        return tidy(text) if self.keeps_case else tidy(text).casefold()

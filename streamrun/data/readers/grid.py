@@ -1,0 +1,122 @@
+"""What delimited text and spreadsheets share: finding the header, and telling data rows from the others."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamrun.data.readers.decoding import is_filled
+from streamrun.data.readers.headers import folded, unique
+from streamrun.errors import Mistake, Problem
+
+SAMPLE_ROWS = 50
+
+
+class BadRow(Exception):
+    pass
+
+
+class Fit(NamedTuple):
+    """How well a row serves as the header. Greater is better."""
+
+    matches: int
+    is_table: bool  # it has several cells, and most rows below have as many
+    agreement: float  # the share of the rows below that have as many cells
+    width: int
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def find_header(rows: Sequence[list[str]], wanted: Sequence[str], columns: list[str] | None) -> tuple[int | None, Fit]:
+    """The index of the header among a file's first filled rows. With `columns` it is a row that repeats them."""
+    if not rows:
+        return None, Fit(0, False, 0, 0)
+    keys = [*map(folded, columns or wanted)]
+    index: int | None
+    if columns:
+        index = next(
+            (i for i, row in enumerate(rows) if folded(row[0]) == keys[0] and [*map(folded, row)] == keys), None
+        )
+        matches, width = len(keys) * (index is not None), len(keys)
+    else:
+        usual, sought = Counter(map(len, reversed(rows))).most_common(1)[0][0], set(keys)
+        scores = []
+        for row in rows:
+            found = len(sought.intersection(map(folded, set(row)))) if sought else 0
+            scores.append((found, len(row) == usual, 2 * sum(map(bool, row)) >= len(row)))
+            if scores[-1] == (len(sought), True, True):
+                break
+        index = scores.index(max(scores))
+        matches, width = scores[index][0], len(rows[index])
+    below = rows[index or 0 :]
+    agreement = sum(len(row) == width for row in below) / len(below)
+    return index, Fit(matches, width > 1 and agreement >= 0.5, agreement, width)
+
+
+class Header:
+    """The names of a table's columns, from its header row or from `columns`."""
+
+    def __init__(self, row: list[str] | None, columns: list[str] | None, wanted: Sequence[str]) -> None:
+        self.row, self.given = row, bool(columns)
+        written = columns or [" ".join(cell.split()) for cell in row or ()]
+        self.names = unique(name or f"column_{number}" for number, name in enumerate(written, 1))
+        self.named = max((number for number, name in enumerate(written, 1) if name), default=0)
+        used = set(map(folded, wanted))
+        for name, count in Counter(written).items():
+            if count > 1 and folded(name) in used and folded(f"{name}#2") not in used:
+                raise BadRow(f"{count} columns are named '{name}'. Rename one, in the file or with 'columns'.")
+
+    def fitted(self, cells: list[str], keep_blank: bool = False) -> list[str] | None:
+        """A cell for each name, or None for a row that is no data: a blank one, or the header once more."""
+        width = len(self.names)
+        if is_blank(cells):
+            return [""] * width if keep_blank else None
+        if len(cells) == width:
+            return None if cells == self.row and width > 1 else cells
+        if len(cells) >= self.named and is_blank(cells[width:]):
+            return (cells + [""] * width)[:width]
+        expected = f"'columns' has {width}" if self.given else f"the header has {width}"
+        raise BadRow(f"this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and {expected}.")
+
+    def is_all_data(self, batch: pa.RecordBatch) -> bool:
+        """Whether `fitted` would keep each of these rows."""
+        blank = (pc.invert(is_filled(cells)) for cells in batch.columns)
+        repeats = (pc.equal(cells, name) for cells, name in zip(batch.columns, self.row or (), strict=False))
+        return not _in_any_row(blank) and not _in_any_row(repeats)
+
+    def batch(self, rows: Sequence[list[str]]) -> pa.RecordBatch:
+        columns = zip(*rows, strict=True) if rows else [()] * len(self.names)
+        return pa.record_batch([pa.array(cells, pa.string()) for cells in columns], self.names)
+
+
+def without_totals(
+    batches: Iterable[pa.RecordBatch], totals_row: bool | None, place: Callable[[int], str]
+) -> Iterator[pa.RecordBatch]:
+    """Drops the last row if told to. Untold, it refuses one that looks like the sum of the others."""
+    last, count = None, 0
+    for batch in filter(len, batches):
+        if last is not None:
+            yield last
+        last, count = batch, count + len(batch)
+    if last is None:
+        return
+    if totals_row is None and count > 2:
+        cells = "|".join(filter(None, (column[-1].as_py().strip() for column in last.columns)))
+        if re.fullmatch(r"((grand )?totals?|sum):?\|[-+\d.,| ]+", cells, re.IGNORECASE):
+            message = "this looks like a row of totals. Set 'totals_row: true' to drop it, or false to keep it."
+            raise Mistake(Problem(message, place(count - 1)))
+    yield last[:-1] if totals_row else last
+
+
+def _in_any_row(conditions: Iterable[pa.Array]) -> bool:
+    """Whether all hold in one row. The first nearly always settles it."""
+    rows = None
+    for condition in conditions:
+        if not (rows := condition if rows is None else pc.and_(rows, condition)).true_count:
+            return False
+    return rows is not None

@@ -1,0 +1,132 @@
+"""Splits delimited text into records: exactly in Python, and quickly with Arrow where the text is regular.
+
+Python's `csv` has a process-wide limit on a cell's length and no runs of white space. Arrow's parser lets a stray
+quote swallow rows, and loses a byte where a block ends inside a quoted CRLF. So it only gets whole, checked records.
+"""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamrun.data.readers.decoding import lines_of
+
+WHITE_SPACE = " "
+LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
+QUOTE_ADVICE = "If quotes are ordinary text in this file, set 'quote: none'."
+
+
+class BadRecord(Exception):
+    def __init__(self, offset: int, message: str) -> None:
+        super().__init__(message)
+        self.offset = offset
+
+
+class Unclosed(BadRecord):
+    """The text ends inside quotes. `record` is where that record starts."""
+
+    def __init__(self, offset: int, record: int) -> None:
+        super().__init__(offset, f"a quote opens here and never closes. {QUOTE_ADVICE}")
+        self.record = record
+
+
+class Splitter:
+    """`padded` says that spaces follow each separator, and are no part of the cells."""
+
+    def __init__(self, separator: str, quote: str | None, padded: bool = False) -> None:
+        self.separator, self.quote, self.padded = separator, quote, padded
+        self.in_runs = separator == WHITE_SPACE
+        between, mark = r" \t" if self.in_runs else re.escape(separator), re.escape(quote or "")
+        lead = r"[ \t]*+" if self.in_runs else " *+" * padded
+        end = r"[ \t]*(?:\r\n?|\n|\Z)" if self.in_runs else r"\r\n?|\n|\Z"
+        self._cell = re.compile(
+            rf"{lead}(?:{mark}((?:[^{mark}]++|{mark}{mark})*+){mark} *?|(?!{mark})([^{between}\r\n]*+))"
+            rf"(?:({end})|[{between}])"
+            if quote
+            else ""
+        )
+        self._quoted = re.compile(rf"{lead}{mark}(?:[^{mark}]++|{mark}{mark})*+{mark}" if quote else "")
+
+    def records(self, text: str) -> Iterator[tuple[int, int, list[str]]]:
+        """Each record's start, end and cells."""
+        start = 0
+        while start < len(text) and (match := LINE.match(text, start)):
+            line, end = match[1], match.end()
+            if self.quote and self.quote in line:
+                cells, end = self._quoted_record(text, start)
+            elif self.in_runs:
+                cells = [cell for cell in line.replace("\t", " ").split(" ") if cell]
+            else:
+                cells = line.split(self.separator)
+                cells = [cell.lstrip(" ") for cell in cells] if self.padded else cells
+            yield start, end, cells
+            start = end
+
+    def whole_records(self, text: str) -> tuple[int, bool]:
+        """The length of the text up to a record that it leaves open, and whether Arrow can parse that much."""
+        if not self.quote or self.quote not in text:
+            return len(text), True
+        if not self.in_runs and not self.padded and (quotes := self._regular_quotes(content := text.encode())).size:
+            if quotes.size % 2 == 0:
+                return len(text), True
+            end = content.rfind(b"\n", 0, quotes[-1]) + 1
+            while (before := int(np.searchsorted(quotes, end))) % 2:
+                end = content.rfind(b"\n", 0, quotes[before - 1]) + 1
+            return len(text) - len(content[end:].decode()), True
+        try:
+            for _ in self.records(text):
+                pass
+        except Unclosed as unclosed:
+            return unclosed.record, False
+        except BadRecord:
+            pass  # met again when the text is parsed, after any earlier fault
+        return len(text), False
+
+    def by_arrow(self, text: str, names: list[str]) -> pa.RecordBatch | None:
+        """None where a record has another number of cells."""
+        import pyarrow.csv
+
+        if self.in_runs:
+            cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines_of(text)))
+            if pc.not_equal(pc.list_value_length(cells), len(names)).true_count:
+                return None
+            return pa.record_batch([pc.list_element(cells, index) for index in range(len(names))], names)
+        content = text.encode()
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(content),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.separator, quote_char=self.quote or False, newlines_in_values=True
+                ),
+                pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks() for cells in table.columns]
+        return pa.record_batch([pc.ascii_ltrim(cells, " ") for cells in columns] if self.padded else columns, names)
+
+    def _quoted_record(self, text: str, start: int) -> tuple[list[str], int]:
+        assert self.quote
+        cells, at = [], start
+        while match := self._cell.match(text, at):
+            quoted, bare, end = match.groups()
+            cells.append(bare if quoted is None else quoted.replace(self.quote * 2, self.quote))
+            at = match.end()
+            if end is not None:
+                return cells, at
+        if self._quoted.match(text, at):
+            raise BadRecord(at, f"a cell starts with a quote here, and goes on after the quote closes. {QUOTE_ADVICE}")
+        raise Unclosed(at, start)
+
+    def _regular_quotes(self, content: bytes) -> np.ndarray:
+        """Where the quotes are, if they open and close cells by turns; a doubled one does both. Otherwise nothing."""
+        assert self.quote
+        codes = np.frombuffer(content, np.uint8)
+        quotes = np.flatnonzero(codes == ord(self.quote))
+        is_edge = np.zeros(256, bool)
+        is_edge[list(f"\r\n{self.separator}{self.quote}".encode())] = True
+        neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+        return quotes if is_edge[codes.take(neighbours, mode="clip")].all() else quotes[:0]

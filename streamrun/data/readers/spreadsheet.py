@@ -1,0 +1,106 @@
+"""The reader of spreadsheets. Cells become text, as those of a CSV are, since a column may mix types."""
+
+import datetime
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from streamrun.config.tree import shown
+from streamrun.config.values import NonNegative
+from streamrun.data.files import open_bytes
+from streamrun.data.readers.decoding import mistake_at
+from streamrun.data.readers.grid import SAMPLE_ROWS, BadRow, Header, find_header, is_blank, without_totals
+from streamrun.errors import Mistake, Problem, import_extra, suggest
+
+__all__ = ["Xlsx"]
+
+Row = tuple[int, list[str]]  # its number in the sheet, and its cells
+
+
+class Xlsx:
+    """A sheet of an Excel or OpenDocument workbook, loaded whole. Needs the extra `xlsx`.
+
+    sheet: Its name. By default the one that has the columns which the config uses.
+    columns: Names for a sheet without a header.
+    skip_rows: Rows to pass over at the top.
+    totals_row: Whether the last row is one of totals, to be dropped.
+    """
+
+    extensions = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+
+    def __init__(
+        self,
+        *,
+        sheet: str | None = None,
+        columns: list[str] | None = None,
+        skip_rows: NonNegative = 0,
+        totals_row: bool | None = None,
+    ) -> None:
+        self.sheet, self.columns, self.skip_rows, self.totals_row = sheet, columns, skip_rows, totals_row
+
+    def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        _, header, rows = self._table(file, wanted)
+        batches = map(header.batch, iter(lambda: [cells for _, cells in itertools.islice(rows, 8192)], []))
+        return without_totals(batches, self.totals_row, lambda row: self.place(file, row, wanted))
+
+    def place(self, file: Path, row: int, wanted: Sequence[str]) -> str:
+        name, _, rows = self._table(file, wanted)
+        return _place(file, name, next(itertools.islice(rows, row, None))[0])
+
+    def _table(self, file: Path, wanted: Sequence[str]) -> tuple[str, Header, Iterator[Row]]:
+        found = []
+        for sheet in self._sheets(file):
+            if sample := list(itertools.islice(self._rows(sheet), SAMPLE_ROWS)):
+                index, fit = find_header([cells for _, cells in sample], wanted, self.columns)
+                found.append((fit.matches, sheet, (0, None) if index is None else sample[index]))
+        if not found:
+            raise mistake_at(file, None, "holds no rows.")
+        most, sheet, (top, cells) = max(found, key=lambda candidate: candidate[0])
+        if len(equals := [other.name for matches, other, _ in found if matches == most]) > 1:
+            raise mistake_at(file, None, f"several sheets could be meant. Set 'sheet' to one of: {', '.join(equals)}.")
+        try:
+            header = Header(cells, self.columns, wanted)
+        except BadRow as bad:
+            raise Mistake(Problem(str(bad), _place(file, sheet.name, top))) from None
+
+        def data() -> Iterator[Row]:
+            for number, cells in self._rows(sheet):
+                try:
+                    if number > top and (fitted := header.fitted(cells)):
+                        yield number, fitted
+                except BadRow as bad:
+                    raise Mistake(Problem(str(bad), _place(file, sheet.name, number))) from None
+
+        return sheet.name, header, data()
+
+    def _sheets(self, file: Path) -> list[Any]:
+        calamine = import_extra("python_calamine", "xlsx")
+        try:
+            with open_bytes(file) as stream:
+                book = calamine.CalamineWorkbook.from_filelike(stream)
+            if self.sheet is not None and self.sheet not in book.sheet_names:
+                raise mistake_at(file, None, f"has no sheet '{self.sheet}'.{suggest(self.sheet, book.sheet_names)}")
+            visible = [one.name for one in book.sheets_metadata if one.visible == calamine.SheetVisibleEnum.Visible]
+            return [book.get_sheet_by_name(name) for name in ([self.sheet] if self.sheet else visible)]
+        except calamine.CalamineError as error:
+            raise mistake_at(file, None, f"cannot be read as a workbook: {error}.") from None
+
+    def _rows(self, sheet: Any) -> Iterator[Row]:
+        for number, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
+            if number > self.skip_rows and not is_blank(cells := [*map(_text, values)]):
+                yield number, cells
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e16 else repr(value)
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def _place(file: Path, sheet: str, number: int) -> str:
+    return f"{shown(file)}[{sheet}]:{number}"
