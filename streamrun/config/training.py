@@ -56,6 +56,7 @@ class Training(Batching):
     scoring_batch_size: Count | None = None
     capture: bool = True
     deterministic: bool = False
+    rank_timeout: Positive = 300.0
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> "Training":

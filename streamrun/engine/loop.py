@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from streamrun.config.training import Training
-from streamrun.data.plan import Batch, Plan
-from streamrun.engine import random_state
-from streamrun.engine.capture import CudaRecorder, Replayer, on_device
-from streamrun.engine.diagnosis import explain
+from streamrun.data.plan import Batch, Epoch, Plan
+from streamrun.engine import capture, random_state
+from streamrun.engine.diagnosis import explain, require_finite
 from streamrun.engine.passes import combined, score
+from streamrun.engine.ranks import RankLost
 from streamrun.engine.schedule import Schedule
 from streamrun.engine.step import Fed, Step
 from streamrun.engine.stopping import Judge, Standing
@@ -19,6 +21,10 @@ from streamrun.errors import Failure
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.store import Store
 from streamrun.graph.values import Loss
+
+SAVE = 1  # an observer's wish for a checkpoint. A greater one is the number of a signal, and also stops the loop.
+
+Stepper = Callable[[Fed], dict[str, Loss]]
 
 
 @dataclass
@@ -39,8 +45,8 @@ class Observer(Protocol):
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None: ...
     def passed(self, split: str, epoch: int, step: int, scores: Scores, is_best: bool = False) -> None: ...
     def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None: ...
-    def wants(self) -> str | None:
-        """ "save" or "stop", if the clock or a signal asks for it. All ranks must give one answer."""
+    def wants(self) -> int:
+        """0, `SAVE`, or the number of a signal. It is asked on every step."""
 
 
 @dataclass
@@ -61,57 +67,81 @@ class Loop:
         self._unchecked: list[list[Batch]] = []  # the steps whose outcome is still on the device
         self._random: dict[str, Any] | None = None
 
-    def run(self, observer: Observer) -> str | None:
-        """Returns why training ended, or None if the observer stopped it."""
-        now, training = self.progress, self.training
+    def run(self, observer: Observer) -> int:
+        """Trains until there is a `reason` to end, and returns 0. Or returns the signal that stopped it first."""
+        now = self.progress
         random_state.seed_all(self.graph.device, self.seed, "training", now.step, self.ranks.rank)
         if self._random:
             random_state.set_state(self.graph.device, self._random)
+        self.ranks.wish = observer.wants
         take_step = self._stepper(observer)
         self.graph.set_training(True)
         while not self.reason():
-            epoch, number, clock = self.plan.epoch(now.epoch, now.epoch_start), now.epoch + 1, time.perf_counter()
-            while now.epoch < number and not self.reason():
-                batches = [epoch[i] for i in range(now.batch, min(now.batch + training.accumulate, len(epoch)))]
-                self.schedule.prepare(now.step, now.epoch, self.standing.history)
-                self.step.objective.prepare(now.step, now.epoch + now.batch / len(epoch))
-                losses = self._train_on(batches, take_step)
-                now.step, now.batch = now.step + 1, now.batch + len(batches)
-                now.rows += sum(len(batch.positions) for batch in batches)
-                ends_epoch, wanted = now.batch == len(epoch), observer.wants()
-                is_last = now.step == training.steps or (ends_epoch and number == training.epochs)
-                validates = is_last or (now.step % every == 0 if (every := training.validate_every) else ends_epoch)
-                saves = validates or wanted or ((every := training.checkpoint_every) and now.step % every == 0)
-                logs = now.step % training.log_every == 0
-                if not (ends_epoch or saves or logs):
-                    continue
-                self._check_device()
-                if logs or is_last:
-                    observer.stepped(number, now.step, self._values(losses), self.step.optimizer.rates[0])
-                now.seconds += time.perf_counter() - clock
-                scores = self._report_training(observer, number) if ends_epoch or is_last else None
-                is_best = False
-                if validates and self.validation:
-                    scores = self._validate(self.validation)
-                    is_best = self.judge.is_best(scores, self.standing)
-                    observer.passed("validation", number, now.step, scores, is_best)
-                if validates and scores and self._curriculum_done(now.epoch + now.batch / len(epoch)):
-                    now.stopped = self.judge.reason_to_stop(scores, self.standing)
-                    if now.stopped and not (ends_epoch or is_last):
-                        self._report_training(observer, number)
-                if ends_epoch:
-                    now.epoch, now.epoch_start, now.batch, now.rows, now.seconds = number, now.step, 0, 0, 0.0
-                    self.step.tally.clear()
-                if saves:
-                    # Without a validation score, the latest weights are the best.
-                    is_best |= bool(validates and not self.standing.history)
-                    observer.save(self.state(), scores if validates else None, is_best)
-                if wanted == "stop" and not self.reason():
-                    return None
-                clock = time.perf_counter()
-        return self.reason()
+            epoch, number = self.plan.epoch(now.epoch, now.epoch_start), now.epoch
+            while now.epoch == number and not self.reason():
+                losses, wish = self._train_until(self._next_duty(), epoch, take_step)
+                self._do_duties(observer, losses, len(epoch), saves=bool(wish))
+                if wish > SAVE:
+                    return wish
+        return 0
+
+    def _train_until(self, last_step: int, epoch: Epoch, take_step: Stepper) -> tuple[dict[str, Loss], int]:
+        """Takes steps up to that one, the end of the epoch or a wish. Returns the last losses, and the wish."""
+        now, length, accumulate, started = self.progress, len(epoch), self.training.accumulate, time.perf_counter()
+        while True:
+            batches = [epoch[index] for index in range(now.batch, min(now.batch + accumulate, length))]
+            self.schedule.prepare(now.step, now.epoch, self.standing.history)
+            self.step.objective.prepare(now.step, now.epoch + now.batch / length)
+            losses = self._train_on(batches, take_step, now.step + 1)
+            now.step += 1
+            for batch in batches:
+                now.batch += 1
+                now.rows += len(batch.positions)
+            if (wish := self.ranks.wanted()) or now.step == last_step or now.batch == length:
+                break
+        self._check_device()
+        now.seconds += time.perf_counter() - started
+        return losses, wish
+
+    def _next_duty(self) -> int:
+        """The next step after which there is something to log, validate or save."""
+        step, training = self.progress.step, self.training
+        periods = (training.log_every, training.validate_every, training.checkpoint_every, training.steps)
+        return min(step + period - step % period for period in periods if period)
+
+    def _do_duties(self, observer: Observer, losses: dict[str, Loss], length: int, saves: bool) -> None:
+        now, training, number = self.progress, self.training, self.progress.epoch + 1
+        ends_epoch = now.batch == length
+        is_last = now.step == training.steps or (ends_epoch and number == training.epochs)
+        judges = is_last or (self.is_due(training.validate_every) if training.validate_every else ends_epoch)
+
+        if is_last or self.is_due(training.log_every):
+            observer.stepped(number, now.step, self._values(losses), self.step.optimizer.rates[0])
+        scores = self._report_training(observer) if ends_epoch or is_last else None
+        is_best = False
+        if judges:
+            self.ranks.merge_buffers(self.graph.modules().values())
+            if self.validation:
+                scores = self._validate(self.validation)
+                is_best = self.judge.is_best(scores, self.standing)
+                observer.passed("validation", number, now.step, scores, is_best)
+            is_best |= not self.standing.history  # without a validation score, the latest weights are the best
+            if scores and self._curriculum_done(now.epoch + now.batch / length):
+                now.stopped = self.judge.reason_to_stop(scores, self.standing)
+            if now.stopped and not (ends_epoch or is_last):
+                self._report_training(observer)
+        if ends_epoch:
+            now.epoch, now.epoch_start, now.batch, now.rows, now.seconds = number, now.step, 0, 0, 0.0
+            self.step.tally.clear()
+        if saves or judges or self.is_due(training.checkpoint_every):
+            require_finite(self.graph, f"Step {now.step:,}")
+            observer.save(self.state(), scores if judges else None, is_best)
+
+    def is_due(self, every: int | None) -> bool:
+        return every is not None and self.progress.step % every == 0
 
     def reason(self) -> str | None:
+        """Why training has ended, if it has."""
         now, training = self.progress, self.training
         if training.steps and now.step >= training.steps:
             return now.stopped or f"reached the limit of {training.steps:,} step{'s' * (training.steps > 1)}"
@@ -122,23 +152,31 @@ class Loop:
     def state(self) -> dict[str, Any]:
         """All but the weights."""
         own = {"random": random_state.get_state(self.graph.device), "tally": self.step.tally.state()}
+        if not self.ranks.leads:
+            own["buffers"] = {name: buffer.cpu() for name, buffer in self._buffers().items()}
         return {
             "progress": asdict(self.progress),
-            "standing": asdict(self.standing),
-            "optimizer": self.step.optimizer.state(),
+            "standing": vars(self.standing),
+            "optimizer": dict(zip(self._weight_names(), self.step.optimizer.state(), strict=True)),
             "loss_weights": self.step.objective.log_variances,
             "ranks": self.ranks.gather(own),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.progress, self.standing = Progress(**state["progress"]), Standing(**state["standing"])
-        self.step.optimizer.load(state["optimizer"])
+        # Counted anew, since a step's rows may now come in more and smaller batches.
+        done = (self.progress.step - self.progress.epoch_start) * self.training.accumulate
+        self.progress.batch = min(done, self.plan.length - 1)
+        self.step.optimizer.load([state["optimizer"][name] for name in self._weight_names()])
         for name, value in state["loss_weights"].items():
             self.step.objective.log_variances[name].detach().copy_(value)
         for own in state["ranks"][self.ranks.rank :: self.ranks.size]:
             self.step.tally.absorb(own["tally"])
-        if len(state["ranks"]) == self.ranks.size:
-            self._random = state["ranks"][self.ranks.rank]["random"]
+        if len(state["ranks"]) == self.ranks.size and self.progress.step:
+            own, buffers = state["ranks"][self.ranks.rank], self._buffers()
+            self._random = own["random"]
+            for name, value in own.get("buffers", {}).items():
+                buffers[name].copy_(value)
 
     def blocker(self) -> str | None:
         """Why the step cannot be a CUDA graph."""
@@ -150,50 +188,55 @@ class Loop:
         }
         return next((reason for reason, holds in reasons.items() if holds), self.step.program.blocker())
 
-    def _stepper(self, observer: Observer) -> Callable[[Fed], dict[str, Loss]]:
-        if self.graph.device.type == "cpu":
+    def _stepper(self, observer: Observer) -> Stepper:
+        if not self.step.deferred:
             return self.step
         if blocker := self.blocker():
             observer.say(f"The step runs without a CUDA graph: {blocker}.")
-            return lambda fed: self.step(on_device(fed, self.graph.device))
-        return Replayer(self.step, CudaRecorder(), observer.say)
+            return self._step_eagerly
+        return capture.Replayer(self.step, capture.CudaRecorder(), observer.say)
 
-    def _train_on(
-        self, batches: list[Batch], take_step: Callable[[Fed], dict[str, Loss]], ago: int = -1
-    ) -> dict[str, Loss]:
-        own = [batch.portion(self.ranks.rank, self.ranks.size) for batch in batches] if self.ranks.size > 1 else batches
+    def _step_eagerly(self, fed: Fed) -> dict[str, Loss]:
+        return self.step(capture.on_device(fed, self.graph.device))
+
+    def _train_on(self, batches: list[Batch], take_step: Stepper, number: int) -> dict[str, Loss]:
         if self.step.deferred:
             self._unchecked.append(batches)
+        if self.ranks.size > 1:
+            batches = [batch.portion(self.ranks.rank, self.ranks.size) for batch in batches]
         try:
-            return take_step([self.store.feed(batch) for batch in own])
+            return take_step([self.store.feed(batch) for batch in batches])
+        except RankLost:
+            raise
         except Exception as error:
-            raise explain(error, f"Step {self.progress.step - ago:,}", self.store, own, self.step) from error
+            raise explain(error, f"Step {number:,}", self.store, batches, self.step) from error
 
     def _check_device(self) -> None:
         """The one read from a GPU. If a step was skipped as not finite, it is run again in the open to say why."""
         unchecked, self._unchecked = self._unchecked, []
         if unchecked and (skipped := int(self.step.skipped)):
-            self.step.deferred = False
+            self.step.deferred, number = False, self.progress.step - skipped + 1
             self.step.broken.zero_()
-            self._train_on(unchecked[-skipped], lambda fed: self.step(on_device(fed, self.graph.device)), skipped - 1)
+            self._train_on(unchecked[-skipped], self._step_eagerly, number)
             error = FloatingPointError("a loss or gradient was NaN or infinite, and was not when run again")
-            raise explain(error, f"Step {self.progress.step - skipped + 1:,}", self.store, unchecked[-skipped])
+            raise explain(error, f"Step {number:,}", self.store, unchecked[-skipped])
 
     def _values(self, losses: dict[str, Loss]) -> dict[str, float | None]:
         tally = Tally((self.graph.nodes[name] for name in self.step.objective.names), self.graph.device)
         tally.add_all(losses)
         return tally.scores().values
 
-    def _report_training(self, observer: Observer, epoch: int) -> Scores:
+    def _report_training(self, observer: Observer) -> Scores:
         scores = combined(self.step.tally, self.ranks).scores()
         scores.rows, scores.seconds = self.progress.rows, self.progress.seconds
-        observer.passed("train", epoch, self.progress.step, scores)
+        observer.passed("train", self.progress.epoch + 1, self.progress.step, scores)
         return scores
 
     def _validate(self, store: Store) -> Scores:
-        self.ranks.share([buffer for module in self.graph.modules().values() for buffer in module.buffers()])
         try:
             return score(store, self.graph.having(LOSS, METRIC), self.training, self.ranks)
+        except RankLost:
+            raise
         except Failure as failure:
             raise Failure(f"After step {self.progress.step:,}: {failure}") from failure
         finally:
@@ -202,3 +245,14 @@ class Loop:
     def _curriculum_done(self, epoch: float) -> bool:
         waits = self.training.finish_curriculum
         return not waits or all(ramp.progress(self.progress.step, epoch) == 1 for ramp in self.ramps)
+
+    def _weight_names(self) -> list[str]:
+        """The optimizer's state goes by name, since a component's `lr` changes the order of its weights."""
+        modules = self.graph.modules().items()
+        names = {id(weight): key for name, module in modules for key, weight in module.named_parameters(name)}
+        names |= {id(weight): name for name, weight in self.step.objective.log_variances.items()}
+        return [names[id(weight)] for weight in self.step.optimizer.weights]
+
+    def _buffers(self) -> dict[str, Tensor]:
+        modules = self.graph.modules().items()
+        return {key: buffer for name, module in modules for key, buffer in module.named_buffers(name)}

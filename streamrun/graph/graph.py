@@ -83,14 +83,5 @@ class Graph:
                 node.name: {"fitted": getattr(node.instance, "fitted", None), "spec": vars(self.specs[node.name])}
                 for node in self.having(ENCODER)
             },
-            "wiring": {
-                name: {
-                    "type": node.declaration.name,
-                    "like": node.common.like,
-                    "inputs": node.inputs,
-                    "sized_by": node.sized_by,
-                }
-                for name, node in self.nodes.items()
-                if node.role != EXPORTER
-            },
+            "wiring": {name: node.outline() for name, node in self.nodes.items() if node.role != EXPORTER},
         }

@@ -20,7 +20,7 @@ class Load(Section):
     short_form = "run"
     run: FilePath
     component: str | None = None
-    checkpoint: Literal["best", "last"] = "best"
+    checkpoint: str = "best"
 
 
 class Common(Section):
@@ -80,6 +80,11 @@ class Node:
 
     def problem(self, message: str, *path: str) -> Problem:
         return Problem(message, place_of(self.tree, *path), ".".join([self.key, *path]))
+
+    def outline(self) -> dict[str, Any]:
+        """Its place in the wiring, as a run records it."""
+        kind = {"type": self.declaration.name, "role": self.role, "like": self.common.like}
+        return kind | {"inputs": self.inputs, "sized_by": self.sized_by}
 
     def saved(self) -> dict[str, Any]:
         common = {key: value for key, value in plain(self.common).items() if key in self.common.model_fields_set}

@@ -17,9 +17,10 @@ _BLANK = b"0" * 64
 _TENSOR = "#tensor"
 
 
-def pack(weights: dict[str, Tensor], state: dict[str, Any]) -> bytes:
+def pack(weights: dict[str, Any], state: dict[str, Any]) -> bytes:
     """A snapshot that later steps cannot change. `state` may hold tensors at any depth."""
-    tensors = dict(weights)
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    state = state | {"extra_state": {name: value for name, value in weights.items() if name not in tensors}}
 
     def refer(tensor: Tensor) -> dict[str, str]:
         tensors[name := f"#{len(tensors)}"] = tensor
@@ -51,14 +52,17 @@ def read_sealed(path: Path) -> bytes:
     return content
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    content = read_sealed(path)
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    return unpack(read_sealed(path))
+
+
+def unpack(content: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     tensors = safetensors.torch.load(content)
     state = json.loads(
         header["__metadata__"]["streamrun"], object_hook=lambda o: tensors.pop(o[_TENSOR]) if _TENSOR in o else o
     )
-    return tensors, state
+    return tensors | state.pop("extra_state"), state
 
 
 def pack_json(value: dict[str, Any]) -> bytes:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from streamrun.config.tree import shown
 from streamrun.data.atomic import replacing
-from streamrun.errors import Failure, Mistake
+from streamrun.errors import Failure, Mistake, suggest
 
 FORMAT = 1
 ROOT = Path("runs")
@@ -41,6 +41,12 @@ class RunDirectory:
 
     def checkpoints(self) -> list[str]:
         return sorted(file.stem for file in self.encoders.parent.glob("*.safetensors"))
+
+    def existing_checkpoint(self, name: str) -> Path:
+        if name not in (present := self.checkpoints()):
+            hint = suggest(name, present) if present else " It has not reached its first."
+            raise Mistake(f"{self} has no checkpoint '{name}'.{hint}")
+        return self.checkpoint(name)
 
     @classmethod
     def create(cls, name: str, path: Path | None = None) -> "RunDirectory":

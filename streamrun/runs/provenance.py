@@ -11,6 +11,7 @@ import pyarrow
 import torch
 
 import streamrun
+from streamrun.data.files import BUILT_IN
 from streamrun.runs.setup import Setup
 
 
@@ -25,19 +26,32 @@ def provenance(setup: Setup) -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **libraries},
         "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
         "git": _git(setup.experiment.folders[0]),
-        "module_folders": [str(folder) for folder in setup.components.folders],
-        "data": {
-            name: {
-                "files": {
-                    file: digest for source in dataset.sources.values() for file, digest in source.fingerprints.items()
-                },
-                "splits": {
-                    split: {"rows": dataset.rows(split).size, "digest": dataset.rows(split).digest()}
-                    for split in dataset.config.splits
-                },
-            }
-            for name, dataset in setup.datasets.items()
-        },
+        "module_folders": [str(folder) for folder in setup.components.folders if own_modules(setup)],
+        "data": data_fingerprints(setup),
+        "config": setup.resolved(),
+    }
+
+
+def own_modules(setup: Setup) -> dict[Path, Path]:
+    """The user's files that the experiment imported, by their path beside the config."""
+    return setup.components.local_files | setup.readers.local_files
+
+
+def data_fingerprints(setup: Setup) -> dict[str, Any]:
+    built_in = {str(file): name for name, file in BUILT_IN.items()}
+    return {
+        name: {
+            "files": {
+                built_in.get(file, file): digest
+                for source in dataset.sources.values()
+                for file, digest in source.fingerprints.items()
+            },
+            "splits": {
+                split: {"rows": dataset.rows(split).size, "digest": dataset.rows(split).digest()}
+                for split in dataset.config.splits
+            },
+        }
+        for name, dataset in setup.datasets.items()
     }
 
 

@@ -2,40 +2,42 @@
 
 import csv
 import io
+import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from streamrun.config.tree import shown
+from streamrun.engine.loop import SAVE
 from streamrun.engine.tally import Scores
 from streamrun.errors import Failure
-from streamrun.runs import checkpoints
 from streamrun.runs.assembly import PASS_COLUMNS, STEP_COLUMNS, Assembly
 from streamrun.runs.directory import RunDirectory
+from streamrun.runs.keeper import Keeper
 from streamrun.runs.listener import Listener, describe
+from streamrun.runs.signals import Signals
 
 
 class Log:
     """A file that grows a line at a time, each flushed as it is written."""
 
     def __init__(self, path: Path, keep: int | None = None) -> None:
-        """`keep` cuts the file back to so many bytes."""
-        self.path = path
+        """`keep` cuts the file back to so many lines."""
+        self.path, self.lines = path, 0
         with self._writing():
             self.file = path.open("ab", buffering=0)
             if keep is not None:
-                self.file.truncate(min(keep, self.size))
-
-    @property
-    def size(self) -> int:
-        return os.fstat(self.file.fileno()).st_size
+                with path.open("rb") as old:
+                    sizes = [len(line) for line in itertools.islice(old, keep) if line.endswith(b"\n")]
+                self.lines = len(sizes)
+                self.file.truncate(sum(sizes))
 
     def line(self, text: str) -> None:
         rest = f"{text}\n".encode(errors="backslashreplace")
+        self.lines += rest.count(b"\n")
         with self._writing():
             while rest:
                 rest = rest[self.file.write(rest) :]
@@ -56,17 +58,38 @@ class Log:
             raise Failure(f"cannot write {shown(self.path)}: {error.strerror}.") from error
 
 
-class Recorder:
-    """The loop's observer. Checkpoints are copied on the loop, and hashed, written and synced beside it."""
+class Follower:
+    """The loop's observer on the ranks that write nothing."""
 
-    def __init__(self, directory: RunDirectory, assembly: Assembly, listener: Listener) -> None:
-        self.directory, self.assembly, self.listener = directory, assembly, listener
-        self.log, self.metrics, self.steps = Log(directory.log), Log(directory.metrics, 0), Log(directory.steps, 0)
-        self.metrics.row([*PASS_COLUMNS, *assembly.score_names])
-        self.steps.row([*STEP_COLUMNS, *assembly.loop.step.objective.names])
-        self._writer = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
-        self._saved_at = time.monotonic()
+    def __init__(self, signals: Signals) -> None:
+        self.signals = signals
+
+    def wants(self) -> int:
+        return self.signals.received
+
+    def _ignore(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+    say = stepped = passed = save = _ignore
+
+
+class Recorder:
+    """The loop's observer on the rank that holds the run directory."""
+
+    def __init__(
+        self, directory: RunDirectory, assembly: Assembly, listener: Listener, signals: Signals, lines: dict[str, int]
+    ) -> None:
+        """`lines` are those of each log that the checkpoint had seen. The rest will be written again."""
+        self.directory, self.assembly, self.listener, self.signals = directory, assembly, listener, signals
+        self.log = Log(directory.log)
+        self.metrics = Log(directory.metrics, lines.get("metrics", 0))
+        self.steps = Log(directory.steps, lines.get("steps", 0))
+        if not self.metrics.lines:
+            self.metrics.row([*PASS_COLUMNS, *assembly.score_names])
+        if not self.steps.lines:
+            self.steps.row([*STEP_COLUMNS, *assembly.loop.step.objective.names])
+        self.keeper = Keeper(directory, assembly.loop, self._sync)
+        self._next_save = time.monotonic() + assembly.loop.training.checkpoint_seconds
         self._live: dict[str, float | None] = {}
 
     def say(self, message: str) -> None:
@@ -74,6 +97,7 @@ class Recorder:
         self.log.line(message)
 
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
+        self.keeper.check()
         self.steps.row([epoch, step, rate, *losses.values()])
         self.listener.stepped(epoch, step, losses, rate)
         self.listener.live(losses | self._live)
@@ -87,39 +111,19 @@ class Recorder:
         if split == "validation":
             self._live = {f"validation {name}": value for name, value in scores.values.items() if "/" not in name}
 
-    def wants(self) -> str | None:
-        return "save" if time.monotonic() - self._saved_at > self.assembly.loop.training.checkpoint_seconds else None
+    def wants(self) -> int:
+        return self.signals.received or SAVE * (time.monotonic() > self._next_save)
 
     def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None:
-        self.wait()
-        loop = self.assembly.loop
-        weights, files = loop.graph.weights(), {}
-        progress = loop.progress
-        summary = {
-            "epoch": progress.epoch + bool(progress.batch),
-            "step": progress.step,
-            "scores": scores and scores.values,
-        }
-        if is_best:
-            files["best"] = checkpoints.pack(weights, summary)
-        logs = {"metrics": self.metrics.size, "steps": self.steps.size}
-        files["last"] = checkpoints.pack(weights, summary | {"loop": state, "logs": logs})
-        self._saving, self._saved_at = self._writer.submit(self._write, files), time.monotonic()
-
-    def wait(self) -> None:
-        """Returns once the last checkpoint is on disk, or raises why it is not."""
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        lines = {"metrics": self.metrics.lines, "steps": self.steps.lines}
+        self.keeper.save({"loop": state, "lines": lines}, scores, is_best)
+        self._next_save = time.monotonic() + self.assembly.loop.training.checkpoint_seconds
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self.keeper.close()
         for log in (self.log, self.metrics, self.steps):
             log.file.close()
 
-    def _write(self, files: dict[str, bytes]) -> None:
-        # `last` goes last: all that it counts on is then on disk.
+    def _sync(self) -> None:
         self.metrics.sync()
         self.steps.sync()
-        for name, content in files.items():
-            self.directory.write(self.directory.checkpoint(name), checkpoints.sealed(content))

@@ -22,6 +22,7 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.plugins import Catalog
+from streamrun.runs.loading import Loads
 from streamrun.runs.tracking import TrackerChoice, choose_trackers
 
 Config = Path | Mapping[str, Any]
@@ -85,12 +86,14 @@ def prepare(
     fitted: Mapping[str, Any] | None = None,
     read_data: bool = True,
     folders: Sequence[Path] = (),
+    seed: int | None = None,
 ) -> Setup:
     """Checks and builds an experiment.
 
     `streams` are names that the caller will ask for; with `prune`, only what they need is built.
     `fitted` is a run's `Graph.fitted()`. With it, `read_data` may be False, and a split is then read only on use.
     `folders` are searched for the user's modules before those of the config.
+    `seed` serves where the config has none, in place of a new draw.
     """
     problems = Problems()
     experiment = None
@@ -98,6 +101,8 @@ def prepare(
         experiment = read_experiment(config, overrides, problems)
     if experiment is None:
         raise Mistake(*problems.found)
+    if seed is not None and experiment.tree.get("seed") is None:
+        experiment.seed = seed
     components, readers = (catalog([*folders, *experiment.folders]) for catalog in (component_catalog, reader_catalog))
     nodes, disabled = declare_nodes(experiment.pipeline, components, problems)
     _refuse_overrides_of(disabled, experiment, problems)
@@ -114,8 +119,11 @@ def prepare(
     for name in streams:
         with problems.collect(COMMAND_LINE):
             asked.append(wiring.resolve(name))
-    encoders = fitted["encoders"] if fitted else {}
+    loads = Loads(wiring, problems) if fitted is None else None  # a run's own checkpoints hold what it loaded
+    encoders = loads.encoders if loads else (fitted or {})["encoders"]
     graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None)
+    if loads:
+        loads.apply(graph, problems)
 
     optimizer = schedule = None
     with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):

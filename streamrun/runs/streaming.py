@@ -29,9 +29,18 @@ from streamrun.runs.trained import TrainedRun
 class Streaming:
     """`source` is a run directory or a config. A config serves for streams that need no trained weights."""
 
-    def __init__(self, source: Path, overrides: Overrides, streams: Sequence[str], listener: Listener) -> None:
+    def __init__(
+        self,
+        source: Path,
+        overrides: Overrides,
+        streams: Sequence[str],
+        listener: Listener,
+        checkpoint: str | None = None,
+    ) -> None:
         self.listener = listener
-        self.run = TrainedRun(source, overrides, streams) if source.is_dir() else None
+        self.run = TrainedRun(source, overrides, streams, checkpoint) if source.is_dir() else None
+        if self.run:
+            self.run.warn_if_unfinished(listener)
         self.setup = self.run.setup if self.run else prepare(source, overrides, streams=streams, prune=bool(streams))
         self.graph, self.training = self.setup.graph, self.setup.experiment.training
         self.streams = [self._resolve(name) for name in streams]

@@ -23,17 +23,22 @@ _USED_AFTER_TRAINING = ("device", "precision", "threads", "scoring_batch_size", 
 
 class TrainedRun:
     def __init__(
-        self, path: Path, overrides: Overrides = (), streams: Sequence[str] = (), checkpoint: str = "best"
+        self, path: Path, overrides: Overrides = (), streams: Sequence[str] = (), checkpoint: str | None = None
     ) -> None:
+        """By default the best weights or, before the first validation, the last."""
         self.directory = RunDirectory.open(path)
         self.record = self.directory.read_record()
-        if not self.directory.checkpoint(checkpoint).exists():
-            raise Mistake(f"{self.directory} has no {checkpoint} weights: it has not reached its first validation.")
+        self.checkpoint_name = checkpoint or ("last" if self.directory.checkpoints() == ["last"] else "best")
+        weights, self.checkpoint = checkpoints.read(self.directory.existing_checkpoint(self.checkpoint_name))
         self.fitted = json.loads(checkpoints.read_sealed(self.directory.encoders))
-        weights, self.checkpoint = checkpoints.read(self.directory.checkpoint(checkpoint))
         self.setup = prepare(self.directory.config, overrides, streams=streams, fitted=self.fitted, read_data=False)
         self._refuse_idle_overrides()
         self.setup.graph.load_weights(weights)
+
+    def warn_if_unfinished(self, listener: Listener) -> None:
+        if (status := self.directory.status()) != "finished":
+            which = f"'{self.checkpoint_name}', from step {self.checkpoint['step']:,}"
+            listener.say(f"{self.directory} is not finished ({status}). These weights are {which}.")
 
     def rows(self, split: str, listener: Listener) -> dict[str, Rows]:
         """A split's rows, unless a change could have moved training rows into it."""
@@ -55,6 +60,7 @@ class TrainedRun:
     def score(self, split: str, listener: Listener) -> Scores:
         graph, training = self.setup.graph, self.setup.experiment.training
         scorers = graph.having(LOSS, METRIC)
+        self.warn_if_unfinished(listener)
         with torch_settings(training, graph.device):
             store = Store(graph, self.rows(split, listener), [node.name for node in scorers])
             for note in data_notes({split: store}):

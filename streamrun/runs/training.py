@@ -1,120 +1,280 @@
-"""The `train` job: trains, then scores the test split and runs the exporters with the best weights."""
+"""The `train` job: starts a run or goes on with one, and records how it ended."""
 
+import json
+import secrets
+import shlex
+import signal
 import time
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from streamrun.config.layers import Overrides
-from streamrun.config.tree import shown
 from streamrun.config.yaml_text import to_yaml
+from streamrun.engine.diagnosis import explain
+from streamrun.engine.loop import Loop
 from streamrun.engine.machine import torch_settings
-from streamrun.engine.ranks import Ranks
-from streamrun.engine.tally import Scores
-from streamrun.errors import Failure, Mistake
+from streamrun.engine.ranks import RankLost, Ranks
+from streamrun.errors import Failure, Interrupted, Mistake
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.runs import checkpoints
 from streamrun.runs.assembly import Assembly, assemble, data_notes
+from streamrun.runs.continuing import Saved, adopt_choices, changes, require_continuable
 from streamrun.runs.directory import RunDirectory
-from streamrun.runs.exports import exporters_by_split, run_exporter, unlabelled
-from streamrun.runs.listener import Listener, describe
-from streamrun.runs.provenance import now, provenance
-from streamrun.runs.recorder import Recorder
-from streamrun.runs.scoring import score_split
+from streamrun.runs.listener import Listener, together
+from streamrun.runs.provenance import data_fingerprints, now, own_modules, provenance
+from streamrun.runs.recorder import Follower, Recorder
+from streamrun.runs.results import Outcome, conclude
 from streamrun.runs.setup import Config, Setup, prepare
+from streamrun.runs.signals import Signals, Stop
+from streamrun.runs.tracking import Tracking
 
-
-@dataclass
-class Outcome:
-    directory: RunDirectory
-    reason: str
-    best: dict[str, int]  # epoch and step
-    scores: dict[str, dict[str, float | None]] = field(default_factory=dict)  # of the best weights, by split
-    files: list[Path] = field(default_factory=list)
-    summary: list[str] = field(default_factory=list)
+_LIMITS = ("training.epochs", "training.steps")
+_STOPPING_RULES = ("training.early_stopping", "training.stop_at")
 
 
 def train(
-    config: Config | Setup, overrides: Overrides = (), run_dir: Path | None = None, listener: Listener | None = None
+    config: Config | Setup,
+    overrides: Overrides = (),
+    run_dir: Path | None = None,
+    listener: Listener | None = None,
+    ranks: Ranks | None = None,
 ) -> Outcome:
-    setup = config if isinstance(config, Setup) else prepare(config, overrides)
-    listener = listener or Listener()
-    with torch_settings(setup.experiment.training, setup.graph.device), ExitStack() as stack:
-        assembly = assemble(setup, Ranks())
-        directory = RunDirectory.create(setup.experiment.name, run_dir)
-        stack.enter_context(directory.locked())
-        record = {"name": setup.experiment.name, "status": "running", "reason": None, "started": now(), "ended": None}
-        record |= provenance(setup)
-        _write_experiment(directory, setup)
+    """Starts a run. If `run_dir` holds an unfinished run of the same experiment, goes on with that."""
+    return _Job(run_dir, listener, ranks, resuming=False).run(config, overrides)
+
+
+def resume(
+    run: Path, overrides: Overrides = (), listener: Listener | None = None, ranks: Ranks | None = None
+) -> Outcome:
+    """Goes on from the run's last checkpoint, with its own config."""
+    return _Job(run, listener, ranks, resuming=True).run(RunDirectory(run).config, overrides)
+
+
+class _Job:
+    """Every rank runs this. The leader alone touches the run directory, and tells the others what it holds."""
+
+    def __init__(self, path: Path | None, listener: Listener | None, ranks: Ranks | None, resuming: bool) -> None:
+        self.path, self.listener, self.ranks, self.resuming = path, listener or Listener(), ranks or Ranks(), resuming
+        self.directory = RunDirectory(path or Path())
+        self.signals, self.stack = Signals(), ExitStack()
+        self.saved: Saved | None = None
+        self.last: tuple[dict[str, Any], dict[str, Any]] | None = None  # its weights and the rest
+
+    def run(self, config: Config | Setup, overrides: Overrides) -> Outcome:
+        with self.stack:
+            with self.ranks.together():
+                self.saved = self._open() if self.ranks.leads else None
+            self.saved, seed = self.ranks.leaders((self.saved, secrets.randbelow(2**31)))
+            if self.saved and self.saved.is_complete and not overrides:
+                return self._finished_already(self.saved.record)
+            with self.ranks.together():
+                setup = self._prepare(config, overrides, seed)
+                self.stack.enter_context(torch_settings(setup.experiment.training, setup.graph.device))
+                assembly = self._assemble(setup)
+            self._require_one_experiment(setup)
+            self.stack.enter_context(self.signals.handled())
+            with self.ranks.together():
+                record = self._write_experiment(setup) if self.ranks.leads else {}
+            return self._lead(setup, assembly, record) if self.ranks.leads else self._follow(assembly.loop)
+
+    def _open(self) -> Saved | None:
+        """Takes the lock of a run that exists. A new directory is made only once the experiment has been checked."""
+        directory = self.directory
+        if self.resuming and directory.is_stillborn:
+            if directory.config.exists():
+                return None
+            raise Mistake(f"{directory} was stopped before it saved its config. Repeat the command that began it.")
+        if self.resuming:
+            RunDirectory.open(directory.path)
+        elif self.path is None:
+            return None
+        elif not directory.record.is_file():
+            directory.require_unused()
+            return None
+        self.stack.enter_context(directory.locked())
+        if not self.resuming and directory.read_record()["status"] == "finished":
+            raise Mistake(
+                f"{directory} is in use already, by a finished run. Give a new or an empty directory, or train it "
+                f"further with: {_resume_command(directory)} training.epochs=..."
+            )
+        return Saved.read(directory)
+
+    def _prepare(self, config: Config | Setup, overrides: Overrides, seed: int) -> Setup:
+        if not (saved := self.saved):
+            return config if isinstance(config, Setup) else prepare(config, overrides, seed=seed)
+        # The user's modules come from where they were written, so that a fix counts. The copies are the fallback.
+        folders = [Path(folder) for folder in saved.record["module_folders"] if self.resuming]
+        try:
+            setup = (
+                config
+                if isinstance(config, Setup)
+                else prepare(
+                    config, overrides, fitted=saved.fitted, folders=folders, seed=saved.record["config"]["seed"]
+                )
+            )
+        except Mistake as mistake:
+            raise Mistake(f"{self.directory} holds a run, and it cannot go on like this:", *mistake.problems) from None
+        adopt_choices(setup, saved)
+        require_continuable(setup, saved, self.directory, may_change=self.resuming)
+        return setup
+
+    def _assemble(self, setup: Setup) -> Assembly:
+        for node in setup.graph.having(LOSS, METRIC) if self.ranks.size > 1 else ():
+            if getattr(node.instance, "compares_rows", False):
+                message = "compares the rows of a batch, and each rank would see only some. Train it on one rank."
+                raise Mistake(node.problem(message))
+        if not (self.saved and self.saved.last):
+            return assemble(setup, self.ranks)
+        self.last = weights, state = checkpoints.unpack(self.saved.last)
+        self.saved.last = None
+        setup.graph.load_weights(weights)  # before encoding, which may run frozen components
+        assembly = assemble(setup, self.ranks)
+        assembly.loop.restore(state["loop"])
+        changed = list(changes(setup, self.saved))
+        if any(key.startswith(_STOPPING_RULES) for key in changed):
+            assembly.loop.progress.stopped = None
+        was_finished = self.saved.record["status"] == "finished"
+        if (reason := assembly.loop.reason()) and (was_finished or set(changed).intersection(_LIMITS)):
+            remedy = _STOPPING_RULES if assembly.loop.progress.stopped else _LIMITS
+            raise Mistake(
+                f"{self.directory} would take no further step after step {state['step']:,} ({reason}). "
+                f"Change {' or '.join(remedy)}."
+            )
+        return assembly
+
+    def _require_one_experiment(self, setup: Setup) -> None:
+        if self.ranks.size > 1:
+            rows = {name: found["splits"] for name, found in data_fingerprints(setup).items()}
+            plan = {
+                key: value for key, value in setup.resolved()["training"].items() if key not in ("threads", "device")
+            }
+            shapes = {name: getattr(weight, "shape", None) for name, weight in setup.graph.weights().items()}
+            own = {"data": rows, "seed": setup.experiment.seed, "training section": plan, "weights": shapes}
+            own["fitted encoders"] = json.dumps(setup.graph.fitted()["encoders"])
+            leaders = self.ranks.leaders(own)
+            with self.ranks.together():
+                for what in (what for what in own if own[what] != leaders[what]):
+                    raise Mistake(f"this rank and rank 0 differ in their {what}. All need the same config and files.")
+
+    def _write_experiment(self, setup: Setup) -> dict[str, Any]:
+        """run.json comes last: a directory without it can be started over."""
+        if not self.saved:
+            self.directory = RunDirectory.create(setup.experiment.name, self.path)
+            self.stack.enter_context(self.directory.locked())
+            self.directory.require_unused()  # another process may have been quicker
+        directory = self.directory
+        directory.remove_partial_files()
+        # The user's own modules lie beside the saved config as they did beside the first, so the run can be moved.
+        for relative, file in own_modules(setup).items():
+            content, copy = file.read_bytes(), directory.path / relative
+            if self.saved and copy.exists() and copy.read_bytes() != content:
+                self.listener.say(f"{file} has changed since the run began. The run goes on with it as it is now.")
+            directory.write(copy, content)
+        if not self.last:
+            directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(setup.graph.fitted())))
+        directory.write(directory.config, to_yaml(setup.resolved()).encode())
+        record = {"name": setup.experiment.name, "status": "running", "reason": None, "started": now(), "resumed": []}
+        record |= {"ended": None, "ranks": self.ranks.size, **provenance(setup)}
+        if before := self.saved and self.saved.record:
+            record |= {key: before[key] for key in ("started", "git", "module_folders")}
+            record["resumed"] = [*before["resumed"], now()]
         directory.write_record(record)
-        listener.opened(directory, setup, 0)
-        stack.callback(lambda: listener.closed(directory.status()))
-        with closing(Recorder(directory, assembly, listener)) as recorder:
-            try:
-                outcome = _run(setup, assembly, recorder)
-            except BaseException as error:
-                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-                with suppress(Failure):  # the disk may be why it failed
-                    directory.write_record(record | {"status": status, "reason": str(error), "ended": now()})
-                    recorder.log.line(f"The run {'was ' * (status == 'interrupted')}{status}. {error}")
-                if isinstance(error, Mistake):
-                    raise Failure(str(error)) from error
-                raise
-        results: dict[str, Any] = {"best": outcome.best, "scores": outcome.scores}
-        directory.write_record(record | {"status": "finished", "reason": outcome.reason, "ended": now()} | results)
-    return outcome
+        directory.keep_spare_room()
+        return record
+
+    def _lead(self, setup: Setup, assembly: Assembly, record: dict[str, Any]) -> Outcome:
+        started, loop, directory, listener = time.perf_counter(), assembly.loop, self.directory, self.listener
+        with self._ending_recorded(record, assembly):
+            if setup.trackers:
+                listener = together(listener, Tracking(setup, listener))
+            listener.opened(directory, setup, loop.progress.step)
+            self.stack.callback(lambda: listener.closed(directory.status()))
+            lines = self.last[1]["lines"] if self.last else {}
+            with closing(Recorder(directory, assembly, listener, self.signals, lines)) as recorder:
+                self._announce(recorder)
+                if self.last:
+                    recorder.keeper.repair(*self.last)
+                self.last = None
+                listener.training(loop.progress, assembly.total_steps)
+                try:
+                    self._train(loop, recorder)
+                finally:
+                    listener.trained()
+                    recorder.keeper.wait()
+                with self.signals.at_once():
+                    outcome = conclude(setup, recorder)
+                outcome.summary.insert(0, f"Finished in {time.perf_counter() - started:.1f} s: {outcome.reason}.")
+                for line in outcome.summary:
+                    recorder.log.line(line)
+        ending = {"status": "finished", "reason": outcome.reason, "ended": now()}
+        directory.free_spare_room()
+        directory.write_record(record | ending | {"best": outcome.best, "scores": outcome.scores})
+        return outcome
+
+    def _follow(self, loop: Loop) -> Outcome:
+        self.last = None
+        try:
+            self._train(loop, Follower(self.signals))
+        except Stop as stop:
+            raise Interrupted(stop.signal, f"Rank {self.ranks.rank} has stopped.") from None
+        return Outcome(self.directory, str(loop.reason()), {})
+
+    def _train(self, loop: Loop, observer: Recorder | Follower) -> None:
+        graph = loop.graph
+        self.ranks.begin_training(graph.device, loop.training.rank_timeout)
+        self.ranks.share(weight for module in graph.modules().values() for weight in module.parameters())
+        if not loop.progress.step and any(node.common.load for node in graph.nodes.values()):
+            observer.save(loop.state(), None, False)  # from here on, the run needs no other
+        if number := loop.run(observer):
+            raise Stop(number)
+
+    def _announce(self, recorder: Recorder) -> None:
+        loop, stores = recorder.assembly.loop, recorder.assembly.stores
+        rows = ", ".join(f"{store.size:,} {split}" for split, store in stores.items())
+        size = sum(weight.numel() for weight in loop.step.model_weights)
+        ranks = f", with {self.ranks.size} ranks," * (self.ranks.size > 1)
+        recorder.say(f"Training {size:,} weights on {loop.graph.device}{ranks} into {self.directory}. Rows: {rows}.")
+        for note in (*data_notes(stores), *loop.plan.notes()):
+            recorder.say(note)
+        if self.last:
+            recorder.say(f"Going on after step {loop.progress.step:,}.")
+        elif self.saved:
+            recorder.say("The run had no checkpoint yet, so it starts over.")
+
+    @contextmanager
+    def _ending_recorded(self, record: dict[str, Any], assembly: Assembly) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            command, step = _resume_command(self.directory), assembly.loop.progress.step
+            if isinstance(error, KeyboardInterrupt):
+                number = getattr(error, "signal", signal.SIGINT)
+                reason = f"Stopped by {signal.Signals(number).name} after step {step:,}."
+                self._record_ending(record, "interrupted", reason)
+                raise Interrupted(number, f"{reason} To go on:\n{command}") from None
+            reason = _worded(error, f"After step {step:,}", assembly)
+            self._record_ending(record, "failed", reason)
+            raise Failure(f"{reason}\nOnce the cause is gone: {command}") from error
+
+    def _record_ending(self, record: dict[str, Any], status: str, reason: str) -> None:
+        self.directory.free_spare_room()
+        with suppress(Failure, OSError):  # the disk may be why it failed
+            self.directory.write_record(record | {"status": status, "reason": reason, "ended": now()})
+            with self.directory.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+                log.write(f"{reason}\n")
+
+    def _finished_already(self, record: dict[str, Any]) -> Outcome:
+        summary = [f"{self.directory} is finished already: {record['reason']}. To train on, add training.epochs=..."]
+        return Outcome(self.directory, record["reason"], record["best"], record["scores"], summary=summary)
 
 
-def _write_experiment(directory: RunDirectory, setup: Setup) -> None:
-    directory.write(directory.config, to_yaml(setup.resolved()).encode())
-    directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(setup.graph.fitted())))
-    # The user's own modules lie beside the saved config as they did beside the first, so the run can be moved.
-    for relative, file in (setup.components.local_files | setup.readers.local_files).items():
-        directory.write(directory.path / relative, file.read_bytes())
+def _worded(error: Exception, when: str, assembly: Assembly) -> str:
+    if isinstance(error, RankLost | Mistake):
+        return f"{when}: {error}"
+    return str(error if isinstance(error, Failure) else explain(error, when, assembly.loop.store, []))
 
 
-def _run(setup: Setup, assembly: Assembly, recorder: Recorder) -> Outcome:
-    started, loop, directory, graph = time.perf_counter(), assembly.loop, recorder.directory, setup.graph
-    rows = ", ".join(f"{store.size:,} {split}" for split, store in assembly.stores.items())
-    size = sum(weight.numel() for weight in loop.step.model_weights)
-    recorder.say(f"Training {size:,} weights on {graph.device} into {directory}. Rows: {rows}.")
-    for note in (*data_notes(assembly.stores), *loop.plan.notes()):
-        recorder.say(note)
-    recorder.listener.training(loop.progress, assembly.total_steps)
-    try:
-        reason = loop.run(recorder)
-    finally:
-        recorder.listener.trained()
-    recorder.wait()
-    assert reason
-
-    weights, best = checkpoints.read(directory.checkpoint("best"))
-    graph.load_weights(weights)
-    outcome = Outcome(directory, reason, {"epoch": best["epoch"], "step": best["step"]})
-    chosen = f"by {loop.judge.best}" if loop.standing.history else "the last, since nothing was validated"
-    lines = [f"Best weights: epoch {best['epoch']}, step {best['step']:,} ({chosen})."]
-    if best["scores"]:
-        outcome.scores["validation" if loop.validation else "train"] = best["scores"]
-        if loop.validation:
-            lines.append(f"validation: {describe(Scores(values=best['scores']))}")
-    if test := assembly.stores.get("test"):
-        scorers = [node for node in graph.having(LOSS, METRIC) if not unlabelled(graph, node.name, test.rows)]
-        if scorers:
-            scores = score_split(test, scorers, "test", loop.training, directory.exports, outcome.files)
-            recorder.passed("test", best["epoch"], best["step"], scores)
-            outcome.scores["test"] = scores.values
-        lines.append(f"test: {describe(scores) if scorers else 'not scored, since it has no labels'}")
-    for split, exporters in exporters_by_split(setup).items():
-        for node in exporters:
-            file = run_exporter(node, assembly.stores[split], split, directory.exports, loop.training, recorder.say)
-            outcome.files += [file] if file else []
-    outcome.summary = [
-        f"Finished in {time.perf_counter() - started:.1f} s: {reason}.",
-        *lines,
-        *(f"Exported: {shown(file)}" for file in outcome.files),
-        f"Run directory: {directory}",
-    ]
-    for line in outcome.summary:
-        recorder.log.line(line)
-    return outcome
+def _resume_command(directory: RunDirectory) -> str:
+    return f"streamrun train --resume {shlex.quote(str(directory))}"

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import click
 
+from streamrun.cli.commands.test import checkpoint_option
 from streamrun.cli.shared import load_libraries, names, printable, split_source
 from streamrun.errors import Mistake
 
@@ -17,6 +18,7 @@ from streamrun.errors import Mistake
 @click.option("--dataset", help="Whose reader options --data uses, where there are several data sets.")
 @click.option("--output", "-o", metavar="FILE", help="Its extension picks the format; - is standard output.")
 @click.option("--exact", is_flag=True, help="Write CSV text as it is, even where a spreadsheet would run it.")
+@checkpoint_option
 def command(
     words: tuple[str, ...],
     streams: tuple[str, ...],
@@ -25,6 +27,7 @@ def command(
     dataset: str | None,
     output: str | None,
     exact: bool,
+    checkpoint: str | None,
 ) -> None:
     """Write streams to a file. With no argument, run the exporters of the latest run."""
     source, overrides = split_source(words)
@@ -32,6 +35,8 @@ def command(
         raise click.UsageError("give --split or --data, not both.")
     if dataset and not data:
         raise click.UsageError("--dataset goes with --data.")
+    if checkpoint and not (output and (source is None or source.is_dir())):
+        raise click.UsageError("--checkpoint needs a RUN, and --output: the run's own exports are of its best weights.")
     load_libraries()
     from streamrun.cli.display import Lines
     from streamrun.config.tree import shown
@@ -45,7 +50,7 @@ def command(
     if source is None:
         source = RunDirectory.latest().path
         listener.say(f"The latest run is {shown(source)}.")
-    job = Streaming(source, overrides, names(streams), listener)
+    job = Streaming(source, overrides, names(streams), listener, checkpoint)
     inputs = job.inputs(split, data, dataset)
     exporters = {label: job.exporters(label, bool(split or data)) for label in inputs if not job.streams}
     for node in job.graph.nodes.values():

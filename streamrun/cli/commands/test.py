@@ -7,23 +7,26 @@ import click
 
 from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument
 
+checkpoint_option = click.option("--checkpoint", metavar="NAME", help="Other weights than the best: last, or step-N.")
+
 
 @click.command()
 @click.argument("run", type=click.Path(path_type=Path))
 @overrides_argument
 @json_option
-def command(run: Path, overrides: tuple[str, ...], as_json: bool) -> None:
+@checkpoint_option
+def command(run: Path, overrides: tuple[str, ...], as_json: bool, checkpoint: str | None) -> None:
     """Score a run's best weights on the test split."""
-    print_scores(existing(run), overrides, "test", as_json)
+    print_scores(existing(run), overrides, "test", as_json, checkpoint)
 
 
-def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool) -> None:
+def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool, checkpoint: str | None) -> None:
     load_libraries()
     from streamrun.cli.display import Lines, print_table
     from streamrun.runs.listener import describe
     from streamrun.runs.trained import TrainedRun
 
-    scores = TrainedRun(run, overrides).score(split, listener := Lines())
+    scores = TrainedRun(run, overrides, checkpoint=checkpoint).score(split, listener := Lines())
     if any(0 < scores.counts.get(name, 0) < covered for name, covered in scores.covered.items()):
         listener.say(f"{split}: {describe(scores)}")
     if as_json:

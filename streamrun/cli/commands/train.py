@@ -1,20 +1,50 @@
+import functools
 from pathlib import Path
 
 import click
 
-from streamrun.cli.shared import existing, load_libraries, overrides_argument, printable
+from streamrun.cli.shared import existing, load_libraries, printable
 
 
 @click.command()
-@click.argument("config", type=click.Path(dir_okay=False, path_type=Path))
-@overrides_argument
-@click.option("--run-dir", type=click.Path(path_type=Path), help="Where the run goes, in place of runs/NAME/TIME.")
-def command(config: Path, overrides: tuple[str, ...], run_dir: Path | None) -> None:
+@click.argument("words", nargs=-1, metavar="[CONFIG] [KEY=VALUE]...")
+@click.option(
+    "--run-dir",
+    type=click.Path(path_type=Path),
+    help="Where the run goes, in place of runs/NAME/TIME. The same command again continues an unfinished run.",
+)
+@click.option("--resume", "run", type=click.Path(path_type=Path), metavar="RUN", help="Continue this run.")
+@click.option(
+    "--devices", type=click.IntRange(1, 256), default=1, help="Share each batch among so many GPUs or CPU processes."
+)
+def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devices: int) -> None:
     """Train, then score the test split and run the exporters."""
-    existing(config)
+    if run and (run_dir or (words and "=" not in words[0])):
+        raise click.UsageError("--resume takes no CONFIG and no --run-dir: the run has its own.")
+    if not run and not words:
+        raise click.UsageError("give a CONFIG, or --resume RUN.")
+    source = existing(run or words[0])
+    if not run and source.is_dir():
+        raise click.UsageError(f"{source} is a directory. To continue a run, give --resume {source}.")
     load_libraries()
     from streamrun.cli.display import display
-    from streamrun.runs.training import train
+    from streamrun.engine.ranks import Ranks, launched_size
+    from streamrun.runs.training import resume, train
 
-    for line in train(config, overrides, run_dir, display()).summary:
+    if run:
+        job = functools.partial(resume, run, words, display())
+    else:
+        job = functools.partial(train, source, words[1:], run_dir, display())
+    if devices == 1:
+        with Ranks.of_launcher() as ranks:
+            outcome = job(ranks=ranks)
+    elif launched_size() == 1:
+        from streamrun.cli.launch import on_this_machine
+
+        outcome = on_this_machine(devices, job)
+    else:
+        raise click.UsageError(
+            "torchrun has started the ranks already. Use its --nproc-per-node in place of --devices."
+        )
+    for line in outcome.summary:
         click.echo(printable(line))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamrun.cli.commands.test import print_scores
+from streamrun.cli.commands.test import checkpoint_option, print_scores
 from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument, printable
 
 if TYPE_CHECKING:
@@ -15,20 +15,25 @@ if TYPE_CHECKING:
 @click.argument("source", metavar="CONFIG|RUN", type=click.Path(path_type=Path))
 @overrides_argument
 @json_option
+@checkpoint_option
 @click.option(
     "--graph",
     "graph_file",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Draw a config's graph: .mmd or .md for Mermaid, .dot or .svg.",
 )
-def command(source: Path, overrides: tuple[str, ...], as_json: bool, graph_file: Path | None) -> None:
+def command(
+    source: Path, overrides: tuple[str, ...], as_json: bool, checkpoint: str | None, graph_file: Path | None
+) -> None:
     """Check a config with its data, or score a run on the validation split."""
     if existing(source).is_dir():
         if graph_file:
             raise click.UsageError(f"--graph draws a config. Give {source / 'config.yaml'}.")
-        return print_scores(source, overrides, "validation", as_json)
-    if as_json:
-        raise click.UsageError("--json prints the scores of a run. This is a config.")
+        return print_scores(source, overrides, "validation", as_json, checkpoint)
+    if as_json or checkpoint:
+        raise click.UsageError(
+            f"{'--json' if as_json else '--checkpoint'} is for the scores of a run. This is a config."
+        )
     load_libraries()
     from streamrun.cli.display import print_table
     from streamrun.data.atomic import replacing
