@@ -77,6 +77,15 @@ def test_an_export_reads_back(tmp_path_factory, kind, reader, rows):
     assert read(reader, file).to_pydict() == batch.to_pydict()
 
 
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [None, "kind", "x"], [None, "a", 1], [None, None, 2], [None, None, 3]:
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "t.xlsx")
+    assert read(Xlsx(), tmp_path / "t.xlsx")["kind"].to_pylist() == ["a", "a", ""]
+
+
 def test_a_workbook(project):
     book, file = openpyxl.Workbook(), project.path / "t.xlsx"
     book.active.append(["Read me first"])

@@ -84,14 +84,30 @@ class Xlsx:
             if self.sheet is not None and self.sheet not in book.sheet_names:
                 raise mistake_at(file, None, f"has no sheet '{self.sheet}'.{suggest(self.sheet, book.sheet_names)}")
             visible = [one.name for one in book.sheets_metadata if one.visible == calamine.SheetVisibleEnum.Visible]
-            return [book.get_sheet_by_name(name) for name in ([self.sheet] if self.sheet else visible)]
+            return [_loaded(book, name, calamine) for name in ([self.sheet] if self.sheet else visible)]
         except calamine.CalamineError as error:
             raise mistake_at(file, None, f"cannot be read as a workbook: {error}.") from None
 
     def _rows(self, sheet: Any) -> Iterator[Row]:
+        above: list[str] = []
+        merged: dict[int, list[int]] = {}  # by row, the columns where a cell from above reaches down into it
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or () if sheet.start else ():
+            for row in range(top + 1, min(bottom, sheet.end[0]) + 1) if sheet.start[1] <= left <= sheet.end[1] else ():
+                merged.setdefault(row + 1, []).append(left - sheet.start[1])
         for number, values in enumerate(sheet.iter_rows() if sheet.start else (), 1):
-            if number > self.skip_rows and not is_blank(cells := [*map(_text, values)]):
+            cells = [*map(_text, values)]
+            if number > self.skip_rows and not is_blank(cells):
+                for column in merged.get(number, ()) if above else ():
+                    cells[column] = above[column]
+                above = cells
                 yield number, cells
+
+
+def _loaded(book: Any, name: str, calamine: Any) -> Any:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except calamine.MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _text(value: Any) -> str:
