@@ -66,7 +66,8 @@ class ImageGrid:
             drawn = random.random(len(batch))
             if self.mistakes and captions[1:]:
                 pairs = zip(*(batch[name].to_pylist() for name in captions[-2:]), strict=True)
-                drawn[[None in pair or _text(pair[0]) == _text(pair[1]) for pair in pairs]] = np.inf
+                texts = [(_text(first), _text(second)) for first, second in pairs]
+                drawn[[first == second or not (first and second) for first, second in texts]] = np.inf
             keys = np.concatenate([keys, drawn])
             best = sorted(index for index in keys.argsort()[: self.rows] if keys[index] < np.inf)
             kept = [kept[i] if i < len(kept) else pa.concat_batches([batch.slice(i - len(kept), 1)]) for i in best]

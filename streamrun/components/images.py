@@ -69,6 +69,9 @@ class Image:
         self.fitted: dict[str, Any]
         self._affine: dict[torch.device, Tensor] = {}
 
+    def costly(self, column: Column) -> bool:
+        return not holds_arrays(column)
+
     def files(self, column: Column) -> list[str]:
         return self.images.paths(column)
 
@@ -87,6 +90,8 @@ class Image:
 
     def encode(self, column: Column) -> np.ndarray:
         """Bytes stay bytes, a quarter of the memory, until `expand`."""
+        if not len(column):  # a mask left none
+            return np.empty((0, self.fitted["channels"], *self.fitted["shape"]), "u1" if self.fitted["bytes"] else "f4")
         if not holds_arrays(column):
             return self.images.pixels(self._decoded, column)
         pixels = arrays_of(column)

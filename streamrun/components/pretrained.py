@@ -109,6 +109,7 @@ class PretrainedPixels(_Preprocessing):
     """
 
     adjustable = ("template", "folder")
+    costly = True
 
     def __init__(
         self,
@@ -148,6 +149,8 @@ class PretrainedPixels(_Preprocessing):
         def decoded(file: File) -> np.ndarray:
             return prepared(pictures.decode(file, "RGB"))
 
+        if not len(column):  # a mask left none
+            return prepared(pictures.of_array(np.zeros((3, 8, 8), np.uint8), "RGB"))[None][:0]
         if not holds_arrays(column):
             return self.images.pixels(decoded, column)
         pixels = arrays_of(column)

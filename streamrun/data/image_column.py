@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TypeVar
@@ -41,7 +42,7 @@ def arrays_of(column: Column) -> np.ndarray:
     pixels = pixels.reshape(-1, *shape)
     if len(shape) == 2:
         return pixels[:, None]
-    return pixels.transpose(0, 3, 1, 2) if shape[2] <= 4 < shape[0] else pixels
+    return pixels.transpose(0, 3, 1, 2) if shape[2] < min(5, shape[0]) else pixels
 
 
 class ImageFiles:
@@ -51,6 +52,7 @@ class ImageFiles:
         if template is not None and len(_SLOT.findall(template)) != 1:
             raise Mistake("'template' needs one {} for the cell, as in images/{}.png. {:06} pads it with zeros.")
         self.template, self.folder = template, folder
+        self._turn = threading.Lock()  # chunks take turns, or two could decode one path. Each uses every core.
         self._repeated: dict[tuple[int, str], pa.Array] = {}  # the cells that occur twice in a source's column
         self._shelf: IO[bytes] | None = None  # their pixels wait on disk for later chunks
         self._shelved: dict[File, int] = {}
@@ -67,11 +69,13 @@ class ImageFiles:
     def pixels(self, decode: Callable[[File], np.ndarray], column: Column) -> np.ndarray:
         """Like `each`, and a path that an earlier chunk had is not decoded again either."""
         files = self._files(column)
-        found = self._run(decode, column, files, [file for file in dict.fromkeys(files) if file not in self._shelved])
-        for index in self._repeats(column):
-            if files[index] not in self._shelved:
-                self._shelve(files[index], found[files[index]])
-        found |= {file: self._unshelve(file) for file in set(files) - found.keys()}
+        with self._turn:
+            new = [file for file in dict.fromkeys(files) if file not in self._shelved]
+            found = self._run(decode, column, files, new)
+            for index in self._repeats(column):
+                if files[index] not in self._shelved:
+                    self._shelve(files[index], found[files[index]])
+            found |= {file: self._unshelve(file) for file in set(files) - found.keys()}
         return np.stack([found[file] for file in files])
 
     def _names_files(self, column: Column) -> bool:

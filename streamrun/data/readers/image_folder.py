@@ -12,6 +12,8 @@ from streamrun.errors import Mistake, Problem
 
 __all__ = ["ImageFolder"]
 
+_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_HELD_OUT = {"val", "valid", "validation", "test"}
 _HIDDEN = (".", "__MACOSX")
 
 
@@ -21,7 +23,7 @@ class ImageFolder:
     A folder without subfolders, or a single image, has no `label`. Hidden and stray files are skipped and counted.
     """
 
-    extensions = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+    extensions = ("/", *_ENDINGS)
 
     def __init__(self) -> None:
         self.notes: Counter[str] = Counter()
@@ -33,18 +35,24 @@ class ImageFolder:
             return
         skipped: Counter[str] = Counter()
         images = list(self._images(file, (), {file.resolve()}, skipped))
-        labelled = [parts for parts in images if parts[1:]]
-        if 0 < len(labelled) < len(images) / 2:
-            message = f"most of its images lie outside its subfolders, such as '{labelled[0][0]}', and have no class."
-            raise Mistake(Problem(message, shown(file)))
         if not images:
-            raise Mistake(Problem(f"holds no images: no file ends in {', '.join(self.extensions)}.", shown(file)))
+            raise Mistake(Problem(f"holds no images: no file ends in {', '.join(_ENDINGS)}.", shown(file)))
+        depth = 0  # an archive often wraps its classes in one more folder
+        while all(parts[depth + 2 :] and parts[depth] == images[0][depth] for parts in images):
+            depth += 1
+        labelled = [parts for parts in images if parts[depth + 1 :]]
+        labels = [parts[depth] for parts in labelled]
+        if "train" in (names := {label.lower().removesuffix("ing") for label in labels}) and names & _HELD_OUT:
+            raise Mistake(Problem("its subfolders are splits, not classes. Give each split its own.", shown(file)))
+        if 0 < len(labelled) < len(images) / 2:
+            message = f"most of its images lie outside its subfolders, such as '{labels[0]}', and have no class."
+            raise Mistake(Problem(message, shown(file)))
         skipped["images outside a class folder"] = len(images) - len(labelled or images)
         for what, count in (+skipped).items():
             self.notes[f"{what} skipped in {shown(file)}"] = count
         paths = ["/".join([file.name, *parts]) for parts in labelled or images]
         try:
-            yield pa.record_batch({"image": paths} | ({"label": [parts[0] for parts in labelled]} if labelled else {}))
+            yield pa.record_batch({"image": paths} | ({"label": labels} if labels else {}))
         except UnicodeEncodeError as error:
             raise Mistake(Problem(f"the name {error.object!a} is not UTF-8. Rename it.", shown(file))) from None
 
@@ -58,7 +66,7 @@ class ImageFolder:
                 skipped["hidden files"] += 1
             elif entry.is_dir() and (real := Path(entry).resolve()) not in above:  # a link may lead in a circle
                 yield from self._images(Path(entry), (*parts, entry.name), above | {real}, skipped)
-            elif entry.name.lower().endswith(self.extensions):
+            elif entry.name.lower().endswith(_ENDINGS):
                 yield (*parts, entry.name)
             else:
                 skipped["stray files"] += 1
