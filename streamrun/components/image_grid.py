@@ -61,7 +61,8 @@ class ImageGrid:
 
     def _chosen(self, streams: Streams, captions: list[str]) -> pa.Table | None:
         """The rows with the lowest random keys: an even sample, in one pass and little memory."""
-        random, kept, keys = np.random.default_rng(0), [], np.empty(0)
+        random, keys = np.random.default_rng(0), np.empty(0)
+        kept: list[pa.RecordBatch] = []
         for batch in streams.batches():
             drawn = random.random(len(batch))
             if self.mistakes and captions[1:]:

@@ -20,6 +20,7 @@ Side = Annotated[Count, Field(le=16384)]
 Sides = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]
 
 LONGEST_FITTED_SIDE = 256
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 SAMPLE = 256  # so many training images decide the size, and the mean and deviation
 
 
@@ -111,7 +112,9 @@ class Image:
             return pixels
         if stored.device not in self._affine:  # made once, since a CUDA graph cannot copy from the host
             both = np.broadcast_arrays(self.fitted["mean"], self.fitted["std"])
-            self._affine[stored.device] = torch.tensor(np.float32(both), device=stored.device)[..., None, None]
+            self._affine[stored.device] = torch.tensor(np.array(both, np.float32), device=stored.device)[
+                ..., None, None
+            ]
         mean, std = self._affine[stored.device]
         return (pixels - mean) / std
 
@@ -133,7 +136,7 @@ class Image:
         for chunk in column.chunks() if not self.channels and len(headers) < len(column) else ():
             if "RGB" not in modes:
                 modes |= {header.mode for header in self.images.each(pictures.header, chunk)}
-        medians = [statistics.median_low(header[axis] for header in headers) for axis in (0, 1)]
+        medians = [statistics.median_low(sides) for sides in zip(*((h.height, h.width) for h in headers), strict=True)]
         shrunk = [max(1, round(side * min(1, LONGEST_FITTED_SIDE / max(medians)))) for side in medians]
         channels = self.channels or (3 if "RGB" in modes else 1)
         shape = height_and_width(self.shape) if self.shape else shrunk
@@ -154,7 +157,7 @@ class Image:
         if change == (1, 3):
             return pixels.repeat(3, 1)
         if change == (3, 1):
-            grey = np.einsum("rchw,c->rhw", pixels, np.float32([0.299, 0.587, 0.114]))[:, None]
+            grey = np.einsum("rchw,c->rhw", pixels, _LUMA)[:, None]
             return grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
         if change[0] != change[1]:
             raise column.mistake(0, f"holds arrays of {change[0]} channels, which cannot become {change[1]}.")
