@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Column, Mistake, OneOrMore, Padded, Partial, Port, Spec
+from streamrun.graph.routing import padded_to
 from streamrun.graph.values import Value, tensor_of
 
 __all__ = ["Join", "Mask"]
@@ -143,7 +143,7 @@ class Join(nn.Module):
         if not lengths:
             return torch.cat(values).index_select(0, order)
         time = max(own.shape[1] for own in values)
-        values = [pad(own, (0, 0) * (own.ndim - 2) + (0, time - own.shape[1])) for own in values]
+        values = [padded_to(Padded(*own), time).values for own in zip(values, lengths, strict=True)]
         return Padded(torch.cat(values).index_select(0, order), torch.cat(lengths).index_select(0, order))
 
     def describe(self, spec: Spec) -> Spec:

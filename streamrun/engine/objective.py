@@ -19,6 +19,9 @@ class Objective:
         settings = {node.name: node.common.loss_weight for node in graph.having(LOSS)}
         self.names = [name for name, weight in settings.items() if weight != 0]
         self.ramps = {name: weight for name, weight in settings.items() if isinstance(weight, Ramp)}
+        for name, ramp in self.ramps.items():
+            if min(ramp.start, ramp.end) < 0:
+                raise Mistake(graph.nodes[name].problem("should stay at 0 or above.", "loss_weight"))
         self.weights = {
             name: torch.tensor(weight if isinstance(weight, float) else 1.0, device=graph.device)
             for name, weight in settings.items()
@@ -58,9 +61,13 @@ class Objective:
 
     def own_gradients(self, losses: Mapping[str, Loss]) -> list[Tensor | None]:
         return [
-            (0.5 - self.value({name: losses[name]})) * (losses[name].count > 0) if name in losses else None
+            (0.5 - self._weighted(name, losses[name])) * (losses[name].count > 0) if name in losses else None
             for name in self.log_variances
         ]
 
     def value(self, losses: Mapping[str, Loss]) -> Tensor:
-        return torch.stack([loss.total.sum() * self.factor(name, loss.count) for name, loss in losses.items()]).sum()
+        own = [s.detach() / 2 * (losses[name].count > 0) for name, s in self.log_variances.items() if name in losses]
+        return torch.stack([*(self._weighted(name, loss) for name, loss in losses.items()), *own]).sum()
+
+    def _weighted(self, name: str, loss: Loss) -> Tensor:
+        return loss.total.sum() * self.factor(name, loss.count)

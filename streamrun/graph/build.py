@@ -11,7 +11,7 @@ import torch
 from streamrun.data.splits import generator
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph import encoding
-from streamrun.graph.calling import adapt_inputs, blamed_on, spec_argument
+from streamrun.graph.calling import adapt_inputs, blamed_on, evenly_padded, spec_argument
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
 from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, spec_of
 from streamrun.graph.graph import Graph
@@ -167,13 +167,15 @@ class _Builder:
 
     def _add_function(self, node: Node) -> None:
         call = adapt_inputs(node, self.specs)
+        ports_of = [node.declaration.inputs[name].port for name, streams in node.inputs.items() for _ in streams]
+        matched = [bool(p.matched) and self.specs[s].is_sequence for p, s in zip(ports_of, node.sources, strict=True)]
+        is_routed = len(self.graph.datasets) > 1 or any(cover.masks for cover in self.graph.covers.values())
+        if is_routed and sum(matched) > 1 and not node.declaration.covers_any:
+            call = evenly_padded(call, matched)
         for number, dataset in enumerate(sorted(node.cover.datasets)):
             values: list[Any] = [self.samples.get((stream, dataset)) for stream in node.sources]
             if node.declaration.covers_any:
-                first = next(index for index, value in enumerate(values) if value is not None)
-                values = [
-                    Partial(values[first], torch.arange(ROWS), ROWS) if i == first else None for i in range(len(values))
-                ]
+                values = self._partials(node, values)
             if number == 0:
                 ports = dry_run(node, call, values)
                 names = [node.name, *(f"{node.name}.{port}" for port in ports[1:])]
@@ -194,6 +196,15 @@ class _Builder:
                 )
                 spec = spec.but(timeline=next((self.specs[stream].timeline for stream in same), name))
             self._publish(node, name, self._described(node, self._inherited(node, spec)) if name == node.name else spec)
+
+    def _partials(self, node: Node, values: list[Any]) -> list[Partial | None]:
+        """The sample rows go to the first input that has any, and to those that are sure to share rows with it."""
+        masks = [self.graph.covers[stream].masks for stream in node.sources]
+        first = next(own for own, value in zip(masks, values, strict=True) if value is not None)
+        return [
+            Partial(value, torch.arange(ROWS), ROWS) if value is not None and (own <= first or own >= first) else None
+            for own, value in zip(masks, values, strict=True)
+        ]
 
     def _inherited(self, node: Node, spec: Spec) -> Spec:
         """The classes or units that an output gets from `size:`, or keeps through a step without weights."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from streamrun.config.signature import Argument
 from streamrun.errors import Failure, Mistake, Problems
 from streamrun.graph.node import Node
+from streamrun.graph.routing import padded_to
 from streamrun.graph.spec import Spec
 from streamrun.graph.values import Padded, tensor_of
 from streamrun.plugins import describe
@@ -62,6 +63,17 @@ def adapt_inputs(node: Node, specs: Mapping[str, Spec]) -> Callable[..., Any]:
         )
 
     return call
+
+
+def evenly_padded(call: Callable[..., Any], matched: Sequence[bool]) -> Callable[..., Any]:
+    """Sequences of equal lengths are padded differently where their streams cover different rows."""
+
+    def evened(*values: Any) -> Any:
+        pairs = list(zip(values, matched, strict=True))
+        time = max(value.values.shape[1] for value, evens in pairs if evens)
+        return call(*(padded_to(value, time) if evens else value for value, evens in pairs))
+
+    return evened
 
 
 def named_outputs(result: Any) -> dict[str, Any]:

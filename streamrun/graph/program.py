@@ -22,8 +22,9 @@ class Program:
         """`given` are the streams that a store provides."""
         self.graph = graph
         streams = list(streams)
-        computed = {node for node in graph.needed(streams, given) if node.role != ENCODER}
-        # An encoder's rows are stored whole, so one with a mask takes a turn here to apply it.
+        # An encoder's rows are stored whole, so one with a mask needs that, and takes a turn here to apply it.
+        masks = [node.mask for node in graph.needed(streams) if node.role == ENCODER and node.mask]
+        computed = {node for node in graph.needed([*streams, *masks], given) if node.role != ENCODER}
         self.nodes = [
             node for node in graph.needed(streams) if node in computed or (node.role == ENCODER and node.mask)
         ]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from streamrun.graph.values import Partial, Value, map_rows, rows_at
+from streamrun.graph.values import Padded, Partial, Value, map_rows
 
 
 class Cover(NamedTuple):
@@ -40,8 +41,19 @@ def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]
 
 def cut(values: Tensor, pieces: tuple[tuple[int, int], ...]) -> Tensor:
     if len(pieces) == 1:
-        return values[pieces[0][0] : pieces[0][1]]
+        start, stop = pieces[0]
+        return values if stop - start == values.shape[0] else values[start:stop]
     return torch.cat([values[:0], *(values[start:stop] for start, stop in pieces)])
+
+
+def padded_to(value: Padded, time: int) -> Padded:
+    values, more = value.values, time - value.values.shape[1]
+    return Padded(pad(values, (0, 0) * (values.ndim - 2) + (0, more)), value.lengths) if more else value
+
+
+@lru_cache(maxsize=4096)
+def _rows_in(counts: tuple[int, ...], datasets: frozenset[int]) -> int:
+    return sum(counts[index] for index in datasets)
 
 
 class Routes:
@@ -52,29 +64,45 @@ class Routes:
     ) -> None:
         self.counts, self.streams, self.covers, self.device = counts, streams, covers, device
         self._chosen: dict[Cover, Tensor] = {}
+        self._places: dict[tuple[Cover, Cover], Tensor] = {}
+        self._narrowed: dict[tuple[str, Cover], Value] = {}  # a loss and a metric often want the same rows
 
     def size(self, cover: Cover) -> int:
-        return int(self.chosen(cover).sum()) if cover.masks else sum(self.counts[index] for index in cover.datasets)
+        if cover.masks:
+            return self.places(Cover(cover.datasets), cover).shape[0]
+        return _rows_in(self.counts, cover.datasets)
 
     def chosen(self, cover: Cover) -> Tensor:
         """True at the batch's rows that the cover holds."""
         if cover not in self._chosen:
-            chosen = torch.zeros(sum(self.counts), dtype=torch.bool, device=self.device)
-            for start, stop in spans(self.counts, frozenset(range(len(self.counts))), cover.datasets):
-                chosen[start:stop] = True
-            for name in cover.masks:
-                passes = torch.zeros_like(chosen)
-                if name in self.streams:
-                    passes[self.chosen(self.covers[name])] = self.streams[name]
-                chosen &= passes
+            if cover.masks:
+                chosen = self.chosen(Cover(cover.datasets))
+                for name in cover.masks:
+                    chosen = chosen & self._passing(name)
+            else:
+                chosen = torch.zeros(sum(self.counts), dtype=torch.bool, device=self.device)
+                for start, stop in spans(self.counts, frozenset(range(len(self.counts))), cover.datasets):
+                    chosen[start:stop] = True
             self._chosen[cover] = chosen
         return self._chosen[cover]
 
-    def narrow(self, value: Value, have: Cover, want: Cover) -> Value:
+    def places(self, have: Cover, want: Cover) -> Tensor:
+        """Where the rows of `want` lie among those of `have`."""
+        if (have, want) not in self._places:
+            if have.masks or want.masks:
+                whole = self.size(have) == sum(self.counts)
+                places = (self.chosen(want) if whole else self.chosen(want)[self.chosen(have)]).nonzero()[:, 0]
+            else:
+                places = self.narrow(torch.arange(self.size(have), device=self.device), have, want)
+            self._places[have, want] = places
+        return self._places[have, want]
+
+    def narrow(self, value: Any, have: Cover, want: Cover) -> Any:
         if have == want:
             return value
         if have.masks or want.masks:
-            return rows_at(value, self.chosen(want)[self.chosen(have)])
+            places = self.places(have, want)
+            return map_rows(lambda rows: rows.index_select(0, places), value)
         pieces = spans(self.counts, have.datasets, want.datasets)
         return map_rows(lambda rows: cut(rows, pieces), value)
 
@@ -82,7 +110,7 @@ class Routes:
         """The streams cut to the cover's rows, or None if it has none."""
         if not self.size(cover):
             return None
-        return [self.narrow(self.streams[name], self.covers[name], cover) for name in names]
+        return [self.streams[name] if self.covers[name] == cover else self._rows_of(name, cover) for name in names]
 
     def any_rows(self, name: str, names: list[str], cover: Cover) -> list[Partial | None] | None:
         """Each stream with the place of its rows among the cover's, or None if the cover has no rows."""
@@ -91,10 +119,21 @@ class Routes:
             self.streams[mask] = covered[self.chosen(self.covers[mask])]
         if not (total := self.size(cover)):
             return None
-        parts: list[Any] = []
-        for source in names:
-            own = self.covers[source] & cover
-            values = self.shared_rows([source], own)
-            rows: Any = self.narrow(torch.arange(total, device=self.device), cover, own)
-            parts.append(values and Partial(values[0], rows, total))
-        return parts
+        owns = {source: self.covers[source] & cover for source in names}
+        return [
+            Partial(self._rows_of(s, owns[s]), self.places(cover, owns[s]), total) if self.size(owns[s]) else None
+            for s in names
+        ]
+
+    def _rows_of(self, name: str, cover: Cover) -> Value:
+        if (name, cover) not in self._narrowed:
+            self._narrowed[name, cover] = self.narrow(self.streams[name], self.covers[name], cover)
+        return self._narrowed[name, cover]
+
+    def _passing(self, name: str) -> Tensor:
+        """A mask stream over the whole batch. It is false at the rows that it does not cover."""
+        mask: Tensor | None = self.streams.get(name)
+        if mask is not None and mask.shape[0] == sum(self.counts):
+            return mask
+        passes = torch.zeros(sum(self.counts), dtype=torch.bool, device=self.device)
+        return passes if mask is None else passes.masked_scatter_(self.chosen(self.covers[name]), mask)

@@ -10,7 +10,7 @@ import torch
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.graph import Graph
 from streamrun.graph.store import Store
-from streamrun.graph.values import Padded
+from streamrun.graph.values import Padded, rows_at
 from streamrun.graph.wiring import column_of
 
 UNKNOWN_TOKEN = "<unk>"
@@ -71,7 +71,9 @@ class _Survey:
             for name, value in streams.items():
                 spec = graph.specs[name]
                 if spec.vocabulary and spec.element == "int":
-                    ids = (value.values[value.mask] if isinstance(value, Padded) else value).cpu().numpy().reshape(-1)
+                    mask = streams.get(graph.producers[name].mask or "")
+                    own = value if mask is None else rows_at(value, mask)
+                    ids = (own.values[own.mask] if isinstance(own, Padded) else own).cpu().numpy().reshape(-1)
                     self.ids[name] = self.ids.get(name, 0) + np.bincount(ids[ids >= 0], minlength=spec.size)
                 for number, part in (
                     enumerate(value if isinstance(value, Padded) else [value]) if name in features else ()

@@ -83,6 +83,8 @@ def _by_dataset(store: Store, named: str | dict[str, str] | None) -> dict[str, s
         stream = graph.wiring.resolve(name)
         if not column_of(stream) and (stream not in graph.producers or graph.producers[stream].role != ENCODER):
             raise Mistake(f"needs a column or an encoder's output, and '{name}' is computed during the step.")
+        if graph.covers[stream].masks:
+            raise Mistake(f"needs a value for every row, and '{name}' has only those that a mask picks.")
         if index in graph.covers[stream].datasets:
             streams[dataset] = stream
         elif isinstance(named, dict):
