@@ -93,9 +93,9 @@ class Optimizer:
 
     def load(self, states: list[dict[str, Any]]) -> None:
         if not self.direct:
-            return self.torch.load_state_dict(
-                self.torch.state_dict() | {"state": {i: s for i, s in enumerate(states) if s}}
-            )
+            self.torch.load_state_dict(self.torch.state_dict() | {"state": {i: s for i, s in enumerate(states) if s}})
+            self.groups = self.torch.param_groups  # loading replaces them with copies
+            return
         for weight, state in zip(self.weights, states, strict=True):
             for key, value in state.items():
                 self.torch.state[weight][key].copy_(value)

@@ -106,13 +106,27 @@ class Step:
                 for index, name in enumerate(live, 1):
                     own = self._backward([live[name]], [self._one], keep=index < len(live))
                     banked[name] = _plus(banked[name], own) if name in banked else own
-        losses = self.ranks.sum_losses(losses, self.objective.names, self._one.device)
+        gradients, losses = self._weighted(live, banked, losses)
+        return self.optimizer.laid_out([*gradients, *self.objective.own_gradients(losses)]), losses, routes
+
+    def _weighted(
+        self, live: dict[str, Tensor], banked: dict[str, Gradients], losses: dict[str, Loss]
+    ) -> tuple[Gradients, dict[str, Loss]]:
+        """The objective's gradient and the losses, over all batches and ranks. `live` has the last batch's totals."""
+        names = self.objective.names
+        if self.ranks.size > 1 and len(names) == 1:
+            # One loss can be divided by its count afterwards, so the ranks meet only once.
+            gradients = self._backward(list(live.values()), [self._one] * len(live))
+            gradients = _plus(gradients, banked[names[0]]) if banked else gradients
+            gradients, losses = self.ranks.sum_both(gradients, self.model_weights, losses, names)
+            factor = self.objective.factor(names[0], losses[names[0]].count if losses else 0)
+            return [None if g is None else g.mul_(factor) for g in gradients], losses
+        losses = self.ranks.sum_losses(losses, names, self._one.device)
         factors = {name: self.objective.factor(name, loss.count) for name, loss in losses.items()}
         gradients = self._backward(list(live.values()), [factors[name] for name in live])
         for name, own in banked.items():
             gradients = _plus(gradients, [None if g is None else g * factors[name] for g in own])
-        gradients = self.ranks.sum_gradients(gradients, self.model_weights)
-        return self.optimizer.laid_out([*gradients, *self.objective.own_gradients(losses)]), losses, routes
+        return self.ranks.sum_gradients(gradients, self.model_weights), losses
 
     def _backward(self, totals: list[Tensor], factors: list[Tensor], keep: bool = False) -> Gradients:
         if not totals:
