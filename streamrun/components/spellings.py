@@ -11,25 +11,32 @@ import pyarrow as pa
 
 from streamrun.graph import MISSING, UNKNOWN, Mistake
 
-Case = Literal["keep", "ignore"] | None
+Lookalikes = Literal["merge", "keep"] | None
+
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 
 
 def tidy(text: str) -> str:
-    """Without stray spaces, with accents in one form, and with 1.0 as 1. White space alone comes out empty."""
-    text = " ".join(unicodedata.normalize("NFC", text).split())
+    """Without stray spaces, with letters in one form, and with 1.0 as 1. White space alone comes out empty."""
+    text = " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_FULL_WIDTH)).split())
     return text.partition(".")[0] if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text) else text
 
 
-def merged(counts: Mapping[str, int], case: Case, column: str) -> Counter[str]:
+def loose(text: str) -> str:
+    """Equal for lookalikes, which may or may not mean the same: Red and red. do, and the genotypes Aa and aa do not."""
+    text = tidy(text).casefold()
+    return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
+
+
+def merged(counts: Mapping[str, int], lookalikes: Lookalikes, column: str) -> Counter[str]:
     """The counts under the most frequent spelling of each value."""
     result: Counter[str] = Counter()
     usual: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        own = tidy(text)
-        first = usual.setdefault(own if case == "keep" else own.casefold(), " ".join(text.split()))
-        if case is None and first != text and tidy(first) != own:
-            advice = "Set 'case: ignore' to make them one, or 'case: keep' to tell them apart."
-            raise Mistake(f"column '{column}' holds both '{first}' and '{own}'. {advice}")
+        first = usual.setdefault(tidy(text) if lookalikes == "keep" else loose(text), text.strip())
+        if lookalikes is None and first != text and tidy(first) != tidy(text):
+            advice = "Set 'lookalikes: merge' to make them one, or 'lookalikes: keep' to tell them apart."
+            raise Mistake(f"column '{column}' holds both '{first}' and '{text.strip()}'. {advice}")
         result[first] += counts[text]
     return result
 
@@ -37,8 +44,11 @@ def merged(counts: Mapping[str, int], case: Case, column: str) -> Counter[str]:
 class Lookup:
     """Finds cells among fitted values. `exact` is for the items of a sequence, where a space may be a class."""
 
-    def __init__(self, values: Sequence[str], case: Case, rename: Mapping[str, str], exact: bool = False) -> None:
-        self.exact, self.keeps_case = exact, case == "keep"
+    def __init__(
+        self, values: Sequence[str], lookalikes: Lookalikes, rename: Mapping[str, str], exact: bool = False
+    ) -> None:
+        self.exact = exact
+        self._key = {"keep": tidy, "merge": loose, None: lambda text: tidy(text).casefold()}[lookalikes]
         self.ids = {value: index for index, value in enumerate(values)}
         self.near: dict[str, int] = {}
         for value, index in self.ids.items():
@@ -57,6 +67,3 @@ class Lookup:
             return self.ids.get(text, UNKNOWN)
         key = self._key(text)
         return self.ids.get(text.strip(), self.near.get(key, UNKNOWN)) if key else MISSING
-
-    def _key(self, text: str) -> str:
-        return tidy(text) if self.keeps_case else tidy(text).casefold()

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from streamrun.components.spellings import Case, Lookup, merged
+from streamrun.components.spellings import Lookalikes, Lookup, merged
 from streamrun.data.cells import BadCell
 from streamrun.data.dates import DAY, Order, as_seconds, shown_order
 from streamrun.errors import suggest
@@ -31,7 +31,8 @@ class Tabular:
 
     standardize: False leaves numbers as they are.
     max_categories: A column keeps its most frequent categories, and the rest count as unknown.
-    case: For categories that differ only in letter case. Unless this is set, a pair in the training rows is an error.
+    lookalikes: For categories that differ only in letter case or a final period. Unless this is set, such a pair
+      in the training rows is an error.
     date_order: How to read 01/02/2024, where no training date settles it.
     """
 
@@ -43,13 +44,13 @@ class Tabular:
         *,
         standardize: bool = True,
         max_categories: Count = 1000,
-        case: Case = None,
+        lookalikes: Lookalikes = None,
         date_order: Order | None = None,
     ) -> None:
-        self.standardize, self.max_categories, self.case, self.date_order = (
+        self.standardize, self.max_categories, self.lookalikes, self.date_order = (
             standardize,
             max_categories,
-            case,
+            lookalikes,
             date_order,
         )
 
@@ -59,8 +60,8 @@ class Tabular:
                 raise Mistake(f"needs one value for each row, and column '{column.name}' holds several.")
         if self.date_order and not dates:
             raise Mistake("'date_order' has no effect without columns at the port 'dates'.")
-        if self.case and not categorical:
-            raise Mistake("'case' has no effect without columns at the port 'categorical'.")
+        if self.lookalikes and not categorical:
+            raise Mistake("'lookalikes' has no effect without columns at the port 'categorical'.")
         return {
             "numeric": [self._fit_numbers(column) for column in numeric],
             "categorical": [[column.name, self._categories(column)] for column in categorical],
@@ -120,12 +121,12 @@ class Tabular:
     def _categories(self, column: Column) -> list[str]:
         """Sorted, so that the empty one, which stands for missing, comes first."""
         found = column.counts()
-        counts = merged({text or "": count for text, count in found.items()}, self.case, column.name)
+        counts = merged({text or "": count for text, count in found.items()}, self.lookalikes, column.name)
         return sorted(sorted(counts, key=lambda category: (-counts[category], category))[: self.max_categories])
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
-        return [Lookup(categories, self.case, {}) for _, categories in self.fitted["categorical"]]
+        return [Lookup(categories, self.lookalikes, {}) for _, categories in self.fitted["categorical"]]
 
     @cached_property
     def _numeric_width(self) -> int:
@@ -182,7 +183,8 @@ class Labels:
     rename: Other spellings of a label, each with the label that it stands for.
     classes: The classes in this order, in place of those found.
     unknown: What a label outside the classes is: an `error`, or a row that metrics count `wrong` and losses leave out.
-    case: For labels that differ only in letter case. Unless this is set, a pair in the training rows is an error.
+    lookalikes: For labels that differ only in letter case or a final period. Unless this is set, such a pair
+      in the training rows is an error.
     """
 
     fitted: list[str]
@@ -194,22 +196,22 @@ class Labels:
         rename: dict[str, str] | None = None,
         classes: list[str] | None = None,
         unknown: Literal["error", "wrong"] = "error",
-        case: Case = None,
+        lookalikes: Lookalikes = None,
     ) -> None:
         if classes and len(set(classes)) < len(classes):
             raise Mistake("'classes' names a class twice.")
-        self.rename, self.classes, self.unknown, self.case = rename or {}, classes, unknown, case
+        self.rename, self.classes, self.unknown, self.lookalikes = rename or {}, classes, unknown, lookalikes
 
     def fit(self, column: Column) -> list[str]:
-        if self.case == "ignore" and None in column.shape:
-            raise Mistake("'case' has no effect on sequences, whose items are taken as they are.")
+        if self.lookalikes == "merge" and None in column.shape:
+            raise Mistake("'lookalikes' has no effect on sequences, whose items are taken as they are.")
         if self.classes:
             return self.classes
         counts: Counter[str] = Counter()
         for label, count in column.counts().items():
             if label:
                 counts[self.rename.get(label, self.rename.get(label.strip(), label))] += count
-        labels = counts if None in column.shape else merged(counts, self.case, column.name)
+        labels = counts if None in column.shape else merged(counts, self.lookalikes, column.name)
         found = sorted(filter(None, labels), key=_in_order)
         if not found:
             raise Mistake(f"column '{column.name}' holds no label in the training rows.")
@@ -217,7 +219,7 @@ class Labels:
 
     def encode(self, column: Column) -> np.ndarray | Ragged:
         text = column.text()
-        values = Lookup(self.fitted, self.case, self.rename, exact=None in column.shape)(text)
+        values = Lookup(self.fitted, self.lookalikes, self.rename, exact=None in column.shape)(text)
         if (unknown := values == UNKNOWN).any() and self.unknown == "error":
             label = text[index := int(unknown.argmax())].as_py()
             message = f"holds the label '{label}', which is not among the classes of the training rows."

@@ -109,7 +109,8 @@ def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
         plain = text if mark == "." else pc.replace_substring(text, ",", ".")
         for spellings in None, _USUAL_MISSING:
             with suppress(pa.ArrowInvalid):
-                cells = nulled(plain, pc.is_in(plain, pa.array(spellings))) if spellings else plain
+                cells = pc.ascii_trim_whitespace(plain) if spellings else plain
+                cells = nulled(cells, pc.is_in(cells, pa.array(spellings))) if spellings else cells
                 cells[:_SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
                 return cells.cast(pa.float64())
     tidy = _tidied(text)

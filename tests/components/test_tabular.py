@@ -75,8 +75,9 @@ def test_spellings_of_one_value(project, config, component, first, second):
     assert found == [first, second, second]
     table = "x\nAa\naa\n"
     assert "both 'Aa' and 'aa'" in refused(project, config(component, table))
-    assert encoded(project, config(component + ", case: keep", table)) == [first, second]
-    assert encoded(project, config(component + ", case: ignore", table + "b\n")) == [first, first, second]
+    assert encoded(project, config(component + ", lookalikes: keep", table)) == [first, second]
+    found = encoded(project, config(component + ", lookalikes: merge", table + "b\nAA.\nAa\n"))
+    assert found == [first, first, second, first, first]
 
 
 def test_the_items_of_a_sequence_are_taken_as_they_are(project, config):

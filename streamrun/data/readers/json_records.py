@@ -102,7 +102,8 @@ class Jsonl:
                 raise mistake_at(file, line, "'columns' names the items of arrays, and this row is an object.")
             return value
         if not self.columns:
-            raise mistake_at(file, line, "this row is not an object. Name its items with 'columns'.")
+            advice = "Name its items with 'columns' or, if they are the rows, set 'format: json'."
+            raise mistake_at(file, line, f"this row is not an object. {advice}")
         items = value if isinstance(value, list) else [value]
         if len(items) != len(self.columns):
             raise mistake_at(file, line, f"this row has {len(items)} items, and 'columns' has {len(self.columns)}.")

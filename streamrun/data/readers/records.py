@@ -75,6 +75,8 @@ class Splitter:
             while (before := int(np.searchsorted(quotes, end))) % 2:
                 end = content.rfind(b"\n", 0, quotes[before - 1]) + 1
             return len(text) - len(content[end:].decode()), True
+        if self._is_well_formed(text):
+            return len(text), True
         try:
             for _ in self.records(text):
                 pass
@@ -120,6 +122,15 @@ class Splitter:
         if self._quoted.match(text, at):
             raise BadRecord(at, f"a cell starts with a quote here, and goes on after the quote closes. {QUOTE_ADVICE}")
         raise Unclosed(at, start)
+
+    def _is_well_formed(self, text: str) -> bool:
+        """Slower than `_regular_quotes`, but it allows a quote within a bare cell, as in 5" pipe."""
+        if self.in_runs or self.padded:
+            return False
+        quote, separator = (rf"\x{ord(mark or ''):02x}" for mark in (self.quote, self.separator))
+        ends = rf"{separator}\r\n"
+        cell = f"(?:{quote}(?:[^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
+        return bool(pc.match_substring_regex(text, f"^(?:{cell}[{ends}])*{cell}$").as_py())
 
     def _regular_quotes(self, content: bytes) -> np.ndarray:
         """Where the quotes are, if they open and close cells by turns; a doubled one does both. Otherwise nothing."""
