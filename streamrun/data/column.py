@@ -1,8 +1,9 @@
 """A column of some rows, read as the type that a component needs, with file and line for every cell."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,17 @@ from streamrun.config.tree import STANDARD_INPUT
 from streamrun.data import cells
 from streamrun.data.arrow import is_sequence, leaves, shape_of, whole
 from streamrun.data.dataset import Rows
+from streamrun.data.parallel import in_order
 from streamrun.errors import Mistake, Problem
 
 CHUNK_BYTES = 2**25
+CHUNK_ROWS = 2**17
+
+Result = TypeVar("Result")
 
 
 class Column:
-    """`fit` gets all training rows and walks them with `chunks`. `encode` gets one chunk, and reads it whole."""
+    """`fit` gets all training rows, and walks them with `map` or `chunks`. `encode` gets one chunk to read whole."""
 
     def __init__(self, name: str, parts: Sequence[Rows], notes: Counter[str] | None = None) -> None:
         self.name = name
@@ -48,6 +53,10 @@ class Column:
         for name, rows in self.parts:
             yield from (Column(name, [chunk], self.notes) for chunk in chunks_of(rows, [name]))
 
+    def map(self, function: Callable[["Column"], Result]) -> Iterator[Result]:
+        """The function's result for each chunk, in order, computed on every core."""
+        return in_order(function, self.chunks())
+
     def raw(self) -> pa.Array:
         """The cells as the reader gave them."""
         arrays = [take(rows, name) for name, rows in self.parts]
@@ -76,8 +85,7 @@ class Column:
     def counts(self) -> Counter[str | None]:
         """How often each text occurs. None counts the missing ones."""
         counts: Counter[str | None] = Counter()
-        for chunk in self.chunks():
-            found = chunk.text().value_counts()
+        for found in self.map(lambda chunk: chunk.text().value_counts()):
             counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
         return counts
 
@@ -117,10 +125,15 @@ def take(rows: Rows, column: str) -> pa.Array:
         return whole(stretch)
     chosen = np.zeros(len(stretch), bool)
     chosen[rows.numbers - first] = True
-    return whole(whole(stretch).filter(chosen) if shape_of(stretch.type)[0] else stretch.filter(chosen))
+    if not shape_of(stretch.type)[0]:
+        return whole(stretch.filter(chosen))
+    masks = np.split(chosen, np.cumsum([len(chunk) for chunk in stretch.chunks])[:-1])
+    return whole(
+        pa.chunked_array([whole(c).filter(m) for c, m in zip(stretch.chunks, masks, strict=True)], stretch.type)
+    )
 
 
-def chunks_of(rows: Rows, columns: Sequence[str], most: int = 2**17) -> Iterator[Rows]:
+def chunks_of(rows: Rows, columns: Sequence[str], most: int = CHUNK_ROWS) -> Iterator[Rows]:
     """The rows in runs small enough to hold those columns in memory."""
     table = rows.source.table
     row_bytes = sum(table.column(name).slice(0, 1000).nbytes for name in columns) / max(1, min(1000, len(table)))

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamrun.config.tree import shown
+from streamrun.data.bundles import Open, bundle
+from streamrun.data.cache import key_of
 from streamrun.data.declaration import DatasetConfig
 from streamrun.data.source import Source
 from streamrun.data.splits import divide
@@ -30,9 +32,17 @@ class Rows(NamedTuple):
 
     def digest(self) -> str:
         """Equal for the same rows of files with the same content, wherever they lie."""
-        digest = hashlib.sha256("".join(self.source.fingerprints.values()).encode())
-        digest.update(np.ascontiguousarray(self.numbers, "<i8").data)
-        return digest.hexdigest()
+        return key_of(list(self.source.fingerprints.values()), self._numbers_digest())
+
+    def key(self) -> str:
+        """Equal for the same cells: the files, how they are read, and the rows."""
+        return key_of(self.source.key, self._numbers_digest())
+
+    def _numbers_digest(self) -> str:
+        known = self.source.digests
+        if id(self.numbers) not in known:
+            known[id(self.numbers)] = self.numbers, digest_of(self.numbers)
+        return known[id(self.numbers)][1]
 
 
 class Dataset:
@@ -61,11 +71,35 @@ class Dataset:
         assert reading
         if owner not in self.sources:
             self.sources[owner] = Source(reading, self.wanted)
-        divided = divide(self.config, owner, self.sources[owner], self.seed)
-        found = {name: Rows(self.sources[owner], numbers) for name, numbers in divided.items()}
+        found = self._divide(owner, self.sources[owner])
         for (name, rows), (other, others) in itertools.product(found.items(), self._rows.items()):
             _check_apart(name, rows, other, others)
         self._rows |= found
+
+    def _divide(self, owner: str, source: Source) -> dict[str, Rows]:
+        """Through the cache, which also keeps the row numbers of large data out of memory."""
+
+        def make(open_part: Open) -> dict[str, list[str]]:
+            divided = divide(self.config, owner, source, self.seed)
+            for name, numbers in divided.items():
+                open_part(name).write(numbers.data)
+            return {name: [numbers.dtype.str, digest_of(numbers)] for name, numbers in divided.items()}
+
+        def key() -> str:
+            own = {name: split.selection for name, split in self.config.splits.items() if self.owner(name) == owner}
+            return key_of(source.key, own, self.config.drawing, self.name, self.seed)
+
+        facts, parts = bundle("splits", key, make, source.is_large)
+        found = {name: Rows(source, parts[name].view(dtype)) for name, (dtype, _) in facts.items()}
+        source.digests |= {id(rows.numbers): (rows.numbers, facts[name][1]) for name, rows in found.items()}
+        return found
+
+
+def digest_of(numbers: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(numbers), 2**20):
+        digest.update(np.ascontiguousarray(numbers[start : start + 2**20], "<i8").data)
+    return digest.hexdigest()
 
 
 def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:

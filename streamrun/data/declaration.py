@@ -41,6 +41,7 @@ class Reading:
     missing: list[str]
     decimal: str | None
     options: dict[str, Any]  # format and options, as a saved config holds them
+    parameters: dict[str, Any]  # the reader's, typed
 
 
 @dataclass
@@ -184,7 +185,7 @@ def _reading(dataset: DatasetConfig, key: str, written: Any, own: Map, catalog: 
     instance = reader(**options)
     if None not in files and hasattr(instance, "aligned"):
         instance.aligned = True
-    return Reading(files, instance, cells.missing, cells.decimal, saved)
+    return Reading(files, instance, cells.missing, cells.decimal, saved, options)
 
 
 def _names(written: Any) -> list[str]:

@@ -1,11 +1,13 @@
 """Digests of what files and folders hold."""
 
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from streamrun.data import cache
 from streamrun.data.atomic import replacing
@@ -36,33 +38,43 @@ def fingerprint(path: Path) -> str:
     return cache.key_of([file.relative_to(path).as_posix() for file in files], _remembered(files))
 
 
-def fingerprint_all(paths: Iterable[Path]) -> str:
-    """One digest of many files or folders, in this order. One that is absent counts as such."""
+def fingerprint_all(paths: Iterable[Path | str]) -> str:
+    """One digest of many files, in this order. One that is absent counts as such."""
     paths = list(paths)
-    kinds = bytes(1 if path.is_file() else 2 if path.is_dir() else 0 for path in paths)
-    files, folders = ([path for path, own in zip(paths, kinds, strict=True) if own == kind] for kind in (1, 2))
-    return cache.key_of(kinds.hex(), _remembered(files), [fingerprint(folder) for folder in folders])
+    present = bytes(map(os.path.isfile, paths))
+    return cache.key_of(present.hex(), _remembered(list(itertools.compress(paths, present))))
 
 
-def _remembered(files: Sequence[Path]) -> str:
-    stats = [file.stat() for file in files]
+def fingerprint_options(values: Iterable[Any]) -> str:
+    """The files that a reader's or a component's parameters name."""
+    listed = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return fingerprint_all(item for item in listed if isinstance(item, Path))
+
+
+def marks_of(stats: Iterable[os.stat_result]) -> list[tuple[int, ...]]:
+    """What a change to a file cannot leave as it was."""
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
+
+
+def _remembered(files: Sequence[Path | str]) -> str:
+    stats = [os.stat(file) for file in files]
     settled = all(time.time() - max(stat.st_mtime, stat.st_ctime) > SETTLED_SECONDS for stat in stats)
     if not settled or sum(stat.st_size + 4096 for stat in stats) < REMEMBER_FROM_BYTES:
         return _digest(files)
-    marks = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
-    note = cache.folder() / "fingerprints" / cache.key_of([str(file) for file in files], marks)
+    note = cache.folder() / "fingerprints" / cache.key_of([str(file) for file in files], marks_of(stats))
     with suppress(OSError, ValueError):
         if len(known := bytes.fromhex(note.read_text())) == 32:
             return known.hex()
     digest = _digest(files)
-    with suppress(Failure), replacing(note, sync=False) as stream:
-        stream.write(digest.encode())
+    if cache.is_writable():
+        with suppress(Failure), replacing(note, sync=False) as stream:
+            stream.write(digest.encode())
     return digest
 
 
-def _digest(files: Sequence[Path]) -> str:
+def _digest(files: Sequence[Path | str]) -> str:
     digests = []
     for file in files:
-        with file.open("rb") as stream:
+        with open(file, "rb") as stream:
             digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
     return digests[0] if len(digests) == 1 else cache.key_of(digests)

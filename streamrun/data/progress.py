@@ -19,6 +19,6 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def task(title: str, total: int | None) -> AbstractContextManager[Advance]:
+def task(title: str, total: int | None, shown: bool = True) -> AbstractContextManager[Advance]:
     watcher = _watcher.get()
-    return watcher(title, total) if watcher else nullcontext(lambda amount: None)
+    return watcher(title, total) if watcher and shown else nullcontext(lambda amount: None)

@@ -2,38 +2,65 @@
 
 import bisect
 import itertools
+import os
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from streamrun.config.tree import shown
-from streamrun.data import cells
+from streamrun.config.tree import STANDARD_INPUT, shown
+from streamrun.data import cells, progress
+from streamrun.data.bundles import LARGE_BYTES, Open, bundle
+from streamrun.data.cache import key_of
 from streamrun.data.declaration import Reading
 from streamrun.data.files import expand, is_pattern, is_stream, spooled
-from streamrun.data.fingerprints import fingerprint
+from streamrun.data.fingerprints import fingerprint, fingerprint_options, marks_of
 from streamrun.data.joining import joined
+from streamrun.data.parallel import in_order
 from streamrun.data.readers.headers import matched
+from streamrun.data.versions import code_version
 from streamrun.errors import Mistake, Problem
+
+_PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times their size
 
 
 class Source:
     def __init__(self, reading: Reading, wanted: Sequence[str]) -> None:
         self.reading, self.wanted = reading, wanted
         self._marks: dict[str, str | None] = {}
+        self.digests: dict[int, tuple[Any, str]] = {}  # of row numbers, by the array's identity
         self.globbed: dict[Path, str] = {}  # the pattern that found a file
         self.files = {column: self._find(names) for column, names in reading.files.items()}
+        self._all = [file for files in self.files.values() for file in files]
+        packed = sum(file.stat().st_size * (4 if file.suffix.lower() in _PACKED else 1) for file in self._all)
+        self.is_large = packed >= LARGE_BYTES
+        facts, parts = bundle("tables", lambda: self.key, self._decode, self.is_large)
+        self.notes: list[str] = list(facts["notes"])
+        content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
-        tables = {column: self._read_all(column) for column in self.files}
+        tables = {}
+        for column, files in self.files.items():
+            each = [pa.ipc.open_stream(content.slice(next(offsets))).read_all() for _ in files]
+            self._starts[column] = list(itertools.accumulate(map(len, each[:-1]), initial=0))
+            tables[column] = joined(files, [t.rename_columns(matched(t.column_names, wanted)) for t in each])
         self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
-        self.notes = [f"{count:,} {what}." for what, count in getattr(reading.reader, "notes", {}).items() if count]
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        return {str(file): fingerprint(file) for files in self.files.values() for file in files}
+        return dict(zip(map(_name, self._all), in_order(_fingerprint, self._all), strict=True))
+
+    @cached_property
+    def key(self) -> str:
+        """All that the table depends on. Names count, since a reader may make a column of them."""
+        reading, names = self.reading, [[column, *map(_name, files)] for column, files in self.files.items()]
+        outside = fingerprint_options(reading.parameters.values())
+        version = code_version(type(reading.reader))
+        return key_of(version, names, self.fingerprints, reading.options, outside, sorted(self.wanted))
 
     def locate(self, row: int, column: str | None = None) -> tuple[Path, int]:
         """The file that holds a cell, and the cell's row within that file."""
@@ -73,25 +100,49 @@ class Source:
             self.globbed |= dict.fromkeys(files, name) if is_pattern(name) else {}
         return list(found.values())
 
-    def _read_all(self, column: str | None) -> pa.Table:
-        files = self.files[column]
-        tables = [self._read(file) for file in files]
-        self._starts[column] = list(itertools.accumulate(map(len, tables[:-1]), initial=0))
-        return joined(files, tables)
+    def _decode(self, open_part: Open) -> dict[str, Any]:
+        """Writes an Arrow stream for each file, so that no more than a few batches are ever in memory."""
+        stream, offsets, before = open_part("tables"), [], marks_of(map(os.stat, self._all))
+        title = f"Reading {shown(self._all[0])}{f' and {len(self._all) - 1:,} more' * bool(self._all[1:])}"
+        with progress.task(title, len(self._all) if self._all[1:] else None, shown=self.is_large) as advance:
+            for file in self._all:
+                offsets.append(stream.tell())
+                if (first := next(batches := self._read(file), None)) is None:
+                    raise Mistake(Problem("holds no rows.", shown(file)))
+                with pa.ipc.new_stream(stream, first.schema) as writer:
+                    for batch in itertools.chain([first], batches):
+                        if not batch.schema.equals(first.schema):
+                            raise Mistake(Problem("its reader changed the columns midway.", shown(file)))
+                        writer.write_batch(batch)
+                advance(1)
+        if self.is_large and marks_of(map(os.stat, self._all)) != before:
+            raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
+        counted = getattr(self.reading.reader, "notes", {})
+        return {"offsets": offsets, "notes": [f"{count:,} {what}." for what, count in counted.items() if count]}
 
-    def _read(self, file: Path) -> pa.Table:
-        try:
-            batches = list(self.reading.reader.read(file, self.wanted))
-        except (OSError, EOFError, zlib.error) as error:
-            raise Mistake(
-                Problem(f"cannot be read: {getattr(error, 'strerror', None) or error}.", shown(file))
-            ) from None
-        if not batches:
-            raise Mistake(Problem("holds no rows.", shown(file)))
-        return pa.Table.from_batches(batches).rename_columns(matched(batches[0].schema.names, self.wanted))
+    def _read(self, file: Path) -> Iterator[pa.RecordBatch]:
+        with _unreadable(file):
+            yield from self.reading.reader.read(file, self.wanted)
 
     def _aligned(self, tables: dict[str | None, pa.Table]) -> pa.Table:
         if len({len(table) for table in tables.values()}) > 1:
             counts = ", ".join(f"'{column}' has {len(table):,}" for column, table in tables.items())
             raise Mistake(f"aligned files need the same number of rows: {counts}.")
         return pa.table({column: table.column(0) for column, table in tables.items()})
+
+
+def _name(file: Path) -> str:
+    return "-" if file.name == STANDARD_INPUT else str(file)
+
+
+def _fingerprint(file: Path) -> str:
+    with _unreadable(file):
+        return fingerprint(file)
+
+
+@contextmanager
+def _unreadable(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        raise Mistake(Problem(f"cannot be read: {getattr(error, 'strerror', None) or error}.", shown(file))) from None

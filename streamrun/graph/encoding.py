@@ -2,26 +2,36 @@
 
 import functools
 import json
+import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from streamrun.data import progress
 from streamrun.data.arrow import leaves
-from streamrun.data.column import Column, chunks_of
+from streamrun.data.bundles import LARGE_BYTES, Open, bundle
+from streamrun.data.cache import key_of
+from streamrun.data.column import CHUNK_BYTES, CHUNK_ROWS, Column, chunks_of
 from streamrun.data.dataset import Rows
+from streamrun.data.fingerprints import fingerprint_all
+from streamrun.data.parallel import in_order
+from streamrun.errors import Mistake
 from streamrun.graph.calling import arrange, blamed_on
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
+from streamrun.graph.keys import component_key
 from streamrun.graph.node import Node
+from streamrun.graph.packing import Encoded, Packer, unpacked
 from streamrun.graph.values import Ragged
 from streamrun.graph.wiring import column_of
 
-Encoded = Tensor | Ragged
+COSTLY_CHUNK_ROWS = 256  # so that even a small split keeps every core busy
+
 SplitRows = Mapping[str, Rows]  # by data set. One that lacks the split is absent.
 
 
@@ -57,27 +67,114 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
         node,
         *(other for other in graph.wiring.nodes.values() if other.sound and other.common.like == node.name),
     ]:
-        parts = [part.taking(_selected(graph, user, part)) for part in covered(graph, user, train)]
-        each.append([Column(name, parts) for name in columns_read(user)])
+        each.append(_columns(graph, user, covered(graph, user, train)))
     columns = [functools.reduce(operator.add, same) for same in zip(*filter(None, each), strict=False)]
+
+    def make(_: Open | None = None) -> str:
+        with blamed_on(node), progress.task(f"Fitting '{node.name}'", None, shown=_is_large(columns)):
+            return json.dumps(node.instance.fit(*arrange(node, columns)))
+
+    def fit_key() -> str:
+        read = [[(name, rows.key()) for name, rows in column.parts] for column in columns]
+        return key_of(component_key(graph, node, with_state=False), read, [_outside(node, own) for own in each if own])
+
+    # Through JSON at once, so that a fresh encoder and a loaded one cannot differ.
+    if getattr(node.instance, "refit", False):
+        node.instance.fitted = json.loads(make())
+    else:
+        large = _is_large(columns) or any(_is_costly(node, own) for own in each if own)
+        node.instance.fitted = json.loads(bundle("fitted", fit_key, make, large).facts)
+
+
+def encode(graph: Graph, node: Node, parts: list[Rows]) -> Encoded:
+    """A few rows of one data set."""
+    (rows,) = parts
+    return _encode_chunk(graph, node, rows)[0]
+
+
+def encode_split(graph: Graph, node: Node, parts: list[Rows], notes: Counter[str]) -> Encoded:
+    """Chunk by chunk on every core, and through the cache."""
+    columns, size = [Column(name, parts) for name in columns_read(node)], sum(part.size for part in parts)
+    costly, row_bytes = _is_costly(node, columns), _row_bytes(graph, node, parts)
+    large = costly or _is_large(columns) or size * row_bytes >= 4 * LARGE_BYTES
+    most = max(1, min(COSTLY_CHUNK_ROWS if costly else CHUNK_ROWS, int(CHUNK_BYTES / row_bytes)))
+
+    def make(open_part: Open) -> dict[str, Any]:
+        packer, said = Packer(open_part), Counter[str]()
+        chunks = (chunk for part in parts for chunk in chunks_of(part, columns_read(node), most))
+        with progress.task(f"Encoding '{node.name}' for {size:,} rows", size, shown=large and size > most) as advance:
+            for encoded, own in in_order(functools.partial(_encode_chunk, graph, node), chunks):
+                try:
+                    packer.add(encoded)
+                except ValueError as error:
+                    raise Mistake(node.problem(f"needs to give every row the same type and shape: {error}.")) from None
+                said.update(own)
+                advance(len(encoded.lengths if isinstance(encoded, Ragged) else encoded))
+        return {"layouts": packer.layouts, "notes": said}
+
+    facts, content = bundle("encoded", lambda: key(graph, node, parts), make, large)
+    notes.update(facts["notes"])
+    return unpacked(facts["layouts"], content)
+
+
+def key(graph: Graph, node: Node, parts: list[Rows]) -> str:
+    """All that an encoder's result on these rows depends on."""
+    mask = graph.producers.get(node.mask or "")
+    by_mask = key(graph, mask, parts) if mask and mask.role == ENCODER else None
+    outside = _outside(node, _columns(graph, node, parts))
+    return key_of(component_key(graph, node), [part.key() for part in parts], by_mask, outside)
+
+
+def _columns(graph: Graph, node: Node, parts: list[Rows]) -> list[Column]:
+    """The cells that the encoder is given."""
+    if node.mask:
+        parts = [part.taking(_selected(graph, node, part)) for part in parts]
+    return [Column(name, parts) for name in columns_read(node)]
+
+
+def _outside(node: Node, columns: list[Column]) -> list[str]:
+    """Digests of the files that an encoder says it reads for these cells."""
+    if not hasattr(node.instance, "files"):
+        return []
+    each_part = zip(*(column.parts for column in columns), strict=True)
+    chunks = (
+        [Column(name, [chunk]) for name, _ in part]
+        for part in each_part
+        for chunk in chunks_of(part[0][1], [name for name, _ in part])
+    )
     with blamed_on(node):
-        # Through JSON at once, so that a fresh encoder and a loaded one cannot differ.
-        node.instance.fitted = json.loads(json.dumps(node.instance.fit(*arrange(node, columns))))
+        return [fingerprint_all(dict.fromkeys(node.instance.files(*arrange(node, chunk)))) for chunk in chunks]
 
 
-def encode(graph: Graph, node: Node, parts: list[Rows], notes: Counter[str] | None = None) -> Encoded:
-    chunks = (chunk for part in parts for chunk in chunks_of(part, columns_read(node)))
-    return _joined((_encode_chunk(graph, node, chunk, notes) for chunk in chunks), sum(part.size for part in parts))
+def _is_large(columns: list[Column]) -> bool:
+    return any(rows.source.is_large for column in columns for _, rows in column.parts)
 
 
-def _encode_chunk(graph: Graph, node: Node, rows: Rows, notes: Counter[str] | None) -> Encoded:
-    selected = _selected(graph, node, rows)
+def _is_costly(node: Node, columns: list[Column]) -> bool:
+    costly = getattr(node.instance, "costly", False)
     with blamed_on(node):
-        columns = [Column(name, [rows.taking(selected)], notes) for name in columns_read(node)]
-        result = node.instance.encode(*arrange(node, columns))
+        return bool(costly(*arrange(node, columns)) if callable(costly) else costly)
+
+
+def _row_bytes(graph: Graph, node: Node, parts: list[Rows]) -> float:
+    """About what a row takes once encoded. A path of ten bytes may become an image."""
+    expanded = 4 * math.prod(graph.specs[node.name].item_shape) or 1
+    if expanded * sum(part.size for part in parts) <= CHUNK_BYTES:
+        return expanded
+    encoded = encode(graph, node, [few := parts[0].taking(slice(4))])
+    return max(1, (encoded.values if isinstance(encoded, Ragged) else encoded).nbytes / few.size)
+
+
+def _encode_chunk(graph: Graph, node: Node, rows: Rows) -> tuple[Encoded, Counter[str]]:
+    selected, notes = _selected(graph, node, rows), Counter[str]()
+    with blamed_on(node), torch.no_grad():
+        chosen = rows.taking(selected)
+        result = node.instance.encode(*arrange(node, [Column(name, [chosen], notes) for name in columns_read(node)]))
+        if (given := len(result.lengths if isinstance(result, Ragged) else result)) != chosen.size:
+            raise Mistake(f"should give one row for each of the {chosen.size:,} that it gets, and gave {given:,}.")
         if isinstance(result, Ragged):
-            return Ragged(_tensor(result.values), _spread(_tensor(result.lengths).long(), selected))
-        return _spread(_tensor(result), selected)
+            return Ragged(_tensor(result.values), _spread(_tensor(result.lengths).long(), selected)), notes
+        return _spread(_tensor(result), selected), notes
 
 
 def _selected(graph: Graph, node: Node, rows: Rows) -> np.ndarray | slice:
@@ -85,7 +182,7 @@ def _selected(graph: Graph, node: Node, rows: Rows) -> np.ndarray | slice:
     mask = graph.producers.get(node.mask or "")
     if mask is None or mask.role != ENCODER:
         return slice(None)
-    return np.asarray(encode(graph, mask, [rows]))
+    return np.concatenate([encode(graph, mask, [chunk]) for chunk in chunks_of(rows, columns_read(mask))])
 
 
 def _spread(values: Tensor, selected: np.ndarray | slice) -> Tensor:
@@ -99,17 +196,3 @@ def _spread(values: Tensor, selected: np.ndarray | slice) -> Tensor:
 def _tensor(values: Any) -> Tensor:
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements=["C", "W"]))
     return tensor.float() if tensor.dtype == torch.float64 else tensor
-
-
-def _joined(chunks: Iterator[Any], size: int) -> Encoded:
-    first = next(chunks)
-    if isinstance(first, Ragged):
-        parts: Iterable[Any] = zip(first, *chunks, strict=True)
-        return Ragged(*map(torch.cat, parts))
-    if len(first) == size:
-        return first
-    result, start = first.new_empty(size, *first.shape[1:]), 0
-    while first is not None:
-        result[start : start + len(first)] = first
-        start, first = start + len(first), next(chunks, None)
-    return result

@@ -1,7 +1,7 @@
 """The encoded streams of one split, from which a batch is a gather."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ from streamrun.config.tree import shown
 from streamrun.data.dataset import Rows
 from streamrun.data.plan import Batch
 from streamrun.errors import Mistake, Problem, Problems, suggest
-from streamrun.graph import encoding
+from streamrun.graph import encoding, prefetch
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
+from streamrun.graph.packing import Encoded
 from streamrun.graph.routing import spans
 from streamrun.graph.values import Padded, Ragged, Value
 
@@ -32,8 +33,9 @@ class Layout(NamedTuple):
 class Stored:
     """One stream's rows."""
 
-    def __init__(self, encoded: encoding.Encoded, expand: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(self, encoded: Encoded, expand: Callable[[Tensor], Tensor] | None = None) -> None:
         self.expand = expand
+        self.on_host = False  # too large for the device, so that each batch is gathered here and sent
         self.is_sequence = isinstance(encoded, Ragged)
         if isinstance(encoded, Ragged):
             self.values, self.lengths = encoded
@@ -47,6 +49,12 @@ class Stored:
     def to(self, device: torch.device) -> None:
         for name in ("values", "lengths", "starts") if self.is_sequence else ("values",):
             setattr(self, name, getattr(self, name).to(device))
+
+    def touch(self, index: np.ndarray) -> None:
+        if self.is_sequence:
+            prefetch.touch(self.values, self.starts.numpy()[index], self.host_lengths[index])
+        else:
+            prefetch.touch(self.values, index, 1)
 
     def longest(self, index: np.ndarray) -> int:
         return int(self.host_lengths[index].max(initial=1)) if self.is_sequence else 0
@@ -67,30 +75,47 @@ class Stored:
 class Store:
     def __init__(self, graph: Graph, rows: encoding.SplitRows, streams: Iterable[str]) -> None:
         """Encodes what `streams` need, and puts it on the graph's device."""
-        self.graph, self.rows = graph, rows
+        self.graph, self.rows, self.wanted = graph, rows, list(streams)
         self.sizes = [rows[name].size if name in rows else 0 for name in graph.datasets]
         self.size = sum(self.sizes)
         self.starts = np.cumsum([0, *self.sizes]).tolist()
         self.notes: Counter[str] = Counter()
         self.stored: dict[str, Stored] = {}
         self.bucketed = False  # pads sequences to a few lengths, so that few layouts occur
+        self._sent: list[str] = []  # the streams that stay on the host
+        self._prefetcher: prefetch.Prefetcher | None = None
         self._everything = frozenset(index for index, size in enumerate(self.sizes) if size)
         problems = Problems()
-        for node in graph.needed(streams):
+        for node in graph.needed(self.wanted):
             if node.role == ENCODER and (parts := encoding.covered(graph, node, rows)):
                 with problems.collect():
                     require_columns(node, parts)
-                    self.add(node.name, Stored(encoding.encode(graph, node, parts, self.notes), node.call))
+                    self.add(node.name, Stored(encoding.encode_split(graph, node, parts, self.notes), node.call))
         problems.raise_any()
         self._check_alignment()
 
     def add(self, name: str, stored: Stored) -> None:
-        stored.to(self.graph.device)
-        spec = self.graph.specs[name]
-        expanded_bytes = 4 * len(stored.values) * np.prod(spec.item_shape)
-        if stored.expand and not stored.is_sequence and expanded_bytes <= EXPAND_ONCE_BYTES:
-            stored = Stored(stored.expand(stored.values).contiguous())
+        stored.on_host = not fits(stored.values.nbytes, self.graph.device)
+        if not stored.on_host:
+            stored.to(self.graph.device)
+            expanded_bytes = 4 * len(stored.values) * np.prod(self.graph.specs[name].item_shape)
+            if stored.expand and not stored.is_sequence and expanded_bytes <= EXPAND_ONCE_BYTES:
+                stored = Stored(stored.expand(stored.values.clone()).contiguous())  # `expand` may work in place
         self.stored[name] = stored
+        self.keep_only(self.stored)
+
+    def keep_only(self, names: Container[str]) -> None:
+        self.stored = {name: stored for name, stored in self.stored.items() if name in names}
+        self._sent = [name for name, stored in self.stored.items() if stored.on_host]
+        mapped = sum(stored.values.nbytes for stored in self.stored.values() if stored.values.is_cpu)
+        self._prefetcher = (
+            prefetch.Prefetcher(self._touch, mapped / self.size) if mapped >= prefetch.FROM_BYTES else None
+        )
+
+    def prefetch(self, positions: np.ndarray, done: int) -> None:
+        """Says which rows an epoch holds, and how many of them have been fed."""
+        if self._prefetcher:
+            self._prefetcher.ahead(positions, done)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Every row once, in source order. A batch holds rows of one data set."""
@@ -113,17 +138,42 @@ class Store:
             for name, stored in self.stored.items()
             if stored.is_sequence
         ]
-        return Layout(batch.counts, tuple(times)), [torch.from_numpy(batch.positions)]
+        layout, fed = Layout(batch.counts, tuple(times)), [torch.from_numpy(batch.positions)]
+        return layout, fed + self._gather_on_host(layout, fed[0]) if self._sent else fed
 
     def streams(self, layout: Layout, fed: list[Tensor]) -> dict[str, Any]:
         """The device's part. A stream with no rows in the batch is absent."""
         streams = {}
-        times = iter(layout.times)
+        times, sent = iter(layout.times), 1
         for name, stored in self.stored.items():
             index, time = self._index(name, layout.counts, fed[0]), next(times) if stored.is_sequence else 0
-            if index.shape[0]:
+            if not index.shape[0]:
+                continue
+            if stored.on_host:
+                own = fed[sent : (sent := sent + 1 + stored.is_sequence)]
+                # A copy, since `expand` and components may work in place, and a step may be run again.
+                streams[name] = stored.expanded(Padded(own[0].clone(), own[1]) if own[1:] else own[0].clone())
+            else:
                 streams[name] = stored.expanded(stored.gather(index, time))
         return streams
+
+    def _gather_on_host(self, layout: Layout, positions: Tensor) -> list[Tensor]:
+        """In pinned memory, so that the copy and the next gather overlap the step."""
+        tensors: list[Tensor] = []
+        times = iter(layout.times)
+        for name, stored in self.stored.items():
+            index, time = self._index(name, layout.counts, positions), next(times) if stored.is_sequence else 0
+            if stored.on_host and index.shape[0]:
+                value = stored.gather(index, time)
+                tensors += value if isinstance(value, Padded) else [value]
+        return [tensor.pin_memory() for tensor in tensors] if self.graph.device.type == "cuda" else tensors
+
+    def _touch(self, positions: np.ndarray) -> None:
+        ordered = np.sort(positions)
+        counts = tuple(np.diff(np.searchsorted(ordered, self.starts)).tolist())
+        for name, stored in self.stored.items():
+            if stored.values.is_cpu and stored.values.numel():
+                stored.touch(self._index(name, counts, ordered))
 
     def _padded_length(self, longest: int) -> int:
         step = max(8, 2 ** (longest.bit_length() - 2)) if self.bucketed else 1
@@ -158,6 +208,14 @@ class Store:
                     found = f"'{names[0]}' has {first[row]} items and '{names[1]}' {second[row]}"
                     message = f"needs sequences of one length: {found}."
                     raise Mistake(Problem(message, rows.source.place(int(rows.numbers[row])), node.key))
+
+
+def fits(size: int, device: torch.device) -> bool:
+    """Whether so many more bytes leave half of a device's memory for the model. On a CPU, a map is as good."""
+    if device.type != "cuda":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    return size <= max(EXPAND_ONCE_BYTES, free - total / 2)
 
 
 def require_columns(node: Node, parts: Iterable[Rows]) -> None:

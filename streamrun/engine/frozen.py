@@ -1,0 +1,140 @@
+"""Computes a frozen component once for a split, where its inputs are the same on every epoch."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamrun.config.training import Training
+from streamrun.data import progress
+from streamrun.data.bundles import LARGE_BYTES, Open, bundle
+from streamrun.data.cache import key_of
+from streamrun.data.plan import Batch
+from streamrun.engine import random_state
+from streamrun.engine.passes import run_pass
+from streamrun.graph import encoding
+from streamrun.graph.declaration import ENCODER, MODEL
+from streamrun.graph.graph import Graph
+from streamrun.graph.keys import component_key, original
+from streamrun.graph.node import Node
+from streamrun.graph.packing import Packer, unpacked
+from streamrun.graph.program import ComponentError, Program
+from streamrun.graph.store import Store, Stored
+from streamrun.graph.values import Padded, Ragged, rows_at
+
+BATCH_SIZE = 32  # fixed, since it changes the bits, and one result should serve every training.batch_size
+MAX_BYTES = 2**34
+COSTLY_WORK = 1e9  # weights times rows
+
+
+def compute_once(store: Store, training: Training) -> list[str]:
+    """Stores such components' outputs, lets go of the streams that only they needed, and returns their names."""
+    graph = store.graph
+    frozen = [node for node in graph.needed(store.wanted) if _is_worth_storing(store, node)]
+    fixed = {stream for node in frozen if _is_fixed(store, node) for stream in node.outputs}
+    if not fixed:
+        return []
+    rest = graph.needed(store.wanted, fixed)
+    used = {*store.wanted, *(stream for node in rest if node.role != ENCODER for stream in node.sources)}
+    used |= {mask for node in rest for mask in node.cover.masks}
+    nodes = [node for node in frozen if fixed & used & set(node.outputs)]
+    for node in nodes:
+        _store(store, node, [stream for stream in node.outputs if stream in used], training)
+    store.keep_only(used | {node.name for node in rest})
+    return [node.name for node in nodes]
+
+
+def _is_worth_storing(store: Store, node: Node) -> bool:
+    graph = store.graph
+    if node.role != MODEL or not original(graph, node).common.freeze or not _rows(store, node):
+        return False
+    is_lookup = len(node.weights) == 1 and graph.specs[node.sources[0]].element != "float"
+    timelines = {graph.specs[stream].timeline for stream in node.outputs} - {None}
+    return not is_lookup and timelines <= store.stored.keys() and _bytes(store, node) <= MAX_BYTES
+
+
+def _is_fixed(store: Store, node: Node) -> bool:
+    """Whether a row gets the same result on every epoch, whatever its batch mates. A few rows are tried."""
+    graph = store.graph
+    if any(_may_change(graph, step) for step in graph.needed(node.outputs)):
+        return False
+    program = Program(graph, node.outputs, store.stored)
+    dataset = next(index for index in sorted(node.cover.datasets) if store.sizes[index])
+    positions = np.arange(min(4, store.sizes[dataset])) + store.starts[dataset]
+
+    def first_row(rows: int, training: bool) -> list[torch.Tensor]:
+        counts = tuple(len(positions[:rows]) * (index == dataset) for index in range(len(store.sizes)))
+        layout, fed = store.feed(Batch(counts, positions[:rows]))
+        graph.set_training(training)
+        streams = program.run(store.streams(layout, [tensor.to(graph.device) for tensor in fed]), counts).streams
+        values = (rows_at(streams[name], slice(1)) for name in node.outputs)
+        return [(value.values[value.mask] if isinstance(value, Padded) else value).double() for value in values]
+
+    state = random_state.get_state(graph.device)
+
+    def draws() -> list[float]:
+        drawn = [random.random(), np.random.random(), *(torch.rand(1, device=d).item() for d in ("cpu", graph.device))]
+        random_state.set_state(graph.device, state)
+        return drawn
+
+    untouched = draws()
+    try:
+        with torch.no_grad():
+            together, alone = first_row(4, training=True), first_row(1, training=False)
+    except ComponentError:  # the step will meet it too, and explain it
+        together, alone = [torch.zeros(1)], [torch.zeros(2)]
+    pairs = zip(together, alone, strict=True)
+    return draws() == untouched and all(a.shape == b.shape and torch.allclose(a, b, 1e-2, 1e-3) for a, b in pairs)
+
+
+def _may_change(graph: Graph, step: Node) -> bool:
+    own = original(graph, step)
+    has_state = step.module is not None and bool(step.module.state_dict())
+    borrows = any(own.parameters[name] for name in own.declaration.references)
+    is_routed = bool(step.cover.masks) or step.declaration.covers_any
+    return (has_state and not own.common.freeze) or borrows or is_routed or "in Python" in (step.blocker or "")
+
+
+def _store(store: Store, node: Node, streams: Sequence[str], training: Training) -> None:
+    graph, rows = store.graph, _rows(store, node)
+    large = _bytes(store, node) >= LARGE_BYTES or rows * sum(w.numel() for w in node.weights) >= COSTLY_WORK
+
+    def key() -> str:
+        upstream = [
+            encoding.key(graph, step, encoding.covered(graph, step, store.rows))
+            if step.role == ENCODER
+            else [component_key(graph, step), sorted(step.cover.datasets)]
+            for step in graph.needed(streams)
+        ]
+        return key_of(upstream, streams, training.precision, training.threads, graph.device.type)
+
+    def make(open_part: Open) -> Any:
+        packers = [Packer(open_part, str(number)) for number in range(len(streams))]
+        with progress.task(f"Computing '{node.name}' for {rows:,} rows", store.size, shown=large) as advance:
+            for batch, routes in run_pass(
+                store, streams, training.model_copy(update={"scoring_batch_size": BATCH_SIZE})
+            ):
+                for stream, packer in zip(streams, packers, strict=True):
+                    if isinstance(value := routes.streams.get(stream), Padded):
+                        packer.add(Ragged(value.values[value.mask].cpu(), value.lengths.cpu()))
+                    elif value is not None:
+                        packer.add(value.cpu())
+                advance(len(batch.positions))
+        return [packer.layouts for packer in packers]
+
+    layouts, parts = bundle("frozen", key, make, large)
+    for number, stream in enumerate(streams):
+        store.add(stream, Stored(unpacked(layouts[number], parts, str(number))))
+
+
+def _rows(store: Store, node: Node) -> int:
+    return sum(store.sizes[dataset] for dataset in node.cover.datasets)
+
+
+def _bytes(store: Store, node: Node) -> int:
+    specs = [store.graph.specs[stream] for stream in node.outputs]
+    items = (len(store.stored[spec.timeline].values) if spec.timeline else _rows(store, node) for spec in specs)
+    return sum(4 * count * math.prod(spec.item_shape) for count, spec in zip(items, specs, strict=True))
