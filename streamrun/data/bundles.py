@@ -23,8 +23,10 @@ class Bundle(NamedTuple):
     parts: dict[str, np.ndarray]  # bytes, which nobody may write to
 
 
-def bundle(kind: str, key: Callable[[], str], make: Make, large: bool) -> Bundle:
-    """Small data skips the cache, and so never pays for its key."""
+def bundle(kind: str, key: Callable[[], str] | None, make: Make, large: bool) -> Bundle:
+    """Small data skips the cache, and so never pays for its key. So does data that has none."""
+    if key is None:
+        return _held(make)
     if large and (cache.is_writable() or (cache.folder() / kind / key()).is_dir()):
         return _mapped(kind, key(), make)
     if (memory := cache.memory.get()) is None:

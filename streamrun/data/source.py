@@ -30,6 +30,8 @@ _PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times 
 
 
 class Source:
+    is_large = False
+
     def __init__(self, reading: Reading, wanted: Sequence[str]) -> None:
         self.reading, self.wanted = reading, wanted
         self._marks: dict[str, str | None] = {}

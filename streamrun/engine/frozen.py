@@ -30,13 +30,13 @@ MAX_BYTES = 2**34
 COSTLY_WORK = 1e9  # weights times rows
 
 
-def compute_once(store: Store, training: Training) -> list[str]:
-    """Stores such components' outputs, lets go of the streams that only they needed, and returns their names."""
+def compute_once(store: Store, training: Training) -> None:
+    """Stores such components' outputs, and lets go of the streams that only they needed."""
     graph = store.graph
     frozen = [node for node in graph.needed(store.wanted) if _is_worth_storing(store, node)]
     fixed = {stream for node in frozen if _is_fixed(store, node) for stream in node.outputs}
     if not fixed:
-        return []
+        return
     rest = graph.needed(store.wanted, fixed)
     used = {*store.wanted, *(stream for node in rest if node.role != ENCODER for stream in node.sources)}
     used |= {mask for node in rest for mask in node.cover.masks}
@@ -44,7 +44,7 @@ def compute_once(store: Store, training: Training) -> list[str]:
     for node in nodes:
         _store(store, node, [stream for stream in node.outputs if stream in used], training)
     store.keep_only(used | {node.name for node in rest})
-    return [node.name for node in nodes]
+    store.computed_once = [node.name for node in nodes]
 
 
 def _is_worth_storing(store: Store, node: Node) -> bool:

@@ -112,7 +112,8 @@ def encode_split(graph: Graph, node: Node, parts: list[Rows], notes: Counter[str
                 advance(len(encoded.lengths if isinstance(encoded, Ragged) else encoded))
         return {"layouts": packer.layouts, "notes": said}
 
-    facts, content = bundle("encoded", lambda: key(graph, node, parts), make, large)
+    from_files = all(part.source.files for part in parts)  # rows that Python hands over have no fingerprint
+    facts, content = bundle("encoded", functools.partial(key, graph, node, parts) if from_files else None, make, large)
     notes.update(facts["notes"])
     return unpacked(facts["layouts"], content)
 

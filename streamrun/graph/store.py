@@ -81,6 +81,7 @@ class Store:
         self.starts = np.cumsum([0, *self.sizes]).tolist()
         self.notes: Counter[str] = Counter()
         self.stored: dict[str, Stored] = {}
+        self.computed_once: list[str] = []  # the frozen components whose outputs are stored
         self.bucketed = False  # pads sequences to a few lengths, so that few layouts occur
         self._sent: list[str] = []  # the streams that stay on the host
         self._prefetcher: prefetch.Prefetcher | None = None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from streamrun.engine.frozen import compute_once
 from streamrun.engine.loop import Loop
 from streamrun.engine.objective import Objective
 from streamrun.engine.optimizer import Optimizer
@@ -54,11 +55,15 @@ def encode_splits(setup: Setup) -> dict[str, Store]:
 
 
 def data_notes(stores: dict[str, Store]) -> list[str]:
-    return [
+    sources = dict.fromkeys(rows.source for store in stores.values() for rows in store.rows.values())
+    of_cells = (
         f"{split}: {count:,} cell{'s' * (count > 1)} {what}."
         for split, store in stores.items()
         for what, count in store.notes.items()
-    ]
+    )
+    once = dict.fromkeys(name for store in stores.values() for name in store.computed_once)
+    of_frozen = (f"'{name}' is frozen and its inputs are fixed, so it is computed once for each row." for name in once)
+    return [*(note for source in sources for note in source.notes), *of_cells, *of_frozen]
 
 
 def assemble(setup: Setup, ranks: Ranks) -> Assembly:
@@ -88,6 +93,8 @@ def assemble(setup: Setup, ranks: Ranks) -> Assembly:
         names = score_names(scorers, (store for split, store in stores.items() if split != "train"))
         judge = Judge(experiment, graph, names, "validation" in stores)
     problems.raise_any()
+    for store in stores.values():
+        compute_once(store, training)
     step = Step(stores["train"], objective, optimizer, training, ranks)
     return Assembly(
         Loop(step, plan, schedule, judge, stores.get("validation"), training, experiment.seed), stores, names, steps
