@@ -52,7 +52,8 @@ class Lookup:
         self.ids = {value: index for index, value in enumerate(values)}
         self.near: dict[str, int] = {}
         for value, index in self.ids.items():
-            self.near[key] = UNKNOWN if (key := self._key(value)) in self.near else index
+            key = self._key(value)
+            self.near[key] = UNKNOWN if key in self.near else index
         for spelling, value in rename.items():
             self.ids[spelling] = self.near[self._key(spelling)] = self._find(value)
 

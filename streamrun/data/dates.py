@@ -79,7 +79,7 @@ def _day(text: str, order: Order | None) -> float:
     compact = re.fullmatch(r"([12]\d{3})(\d\d)(\d\d)", text)
     parts = [*compact.groups()] if compact else re.split(r"[-/.,\s]+", text)
     parts += ["1"] * bool(re.fullmatch(r"\d{4}[-/]\d\d", text))
-    if len(parts) != 3:
+    if len(parts) != 3 or not all(parts):
         raise ValueError(_NOT_A_DATE)
     problem = _NOT_A_DATE
     if len(parts[0]) == 4 and parts[0].isdigit():

@@ -97,6 +97,11 @@ def test_options(saved):
     assert table(saved(",x,x\n1,2,3\n")).column_names == ["column_1", "x", "x#2"]
 
 
+def test_a_header_of_names_from_columns_overrides_their_order(saved):
+    assert table(saved("C;a\n3;1\n"), columns=["a", "b", "c"]).to_pylist() == [{"c": "3", "a": "1"}]
+    assert len(table(saved("oui,yes\nfr,en\n"), columns=["fr", "en"])) == 2
+
+
 def test_one_column_keeps_its_commas_and_spaces(saved):
     assert rows(table(saved("text\nwell, yes\nno way\n"), ["text"])) == [["well, yes"], ["no way"]]
 

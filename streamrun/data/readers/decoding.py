@@ -14,7 +14,7 @@ from streamrun.data.files import open_bytes
 from streamrun.errors import Mistake, Problem
 
 BLOCK = 2**22  # characters
-LONGEST_ROW = 2**28
+LONGEST_ROW = 2**29
 
 _SIGNATURES = {
     b"PAR1\x15": "a Parquet file. Set 'format: parquet'.",

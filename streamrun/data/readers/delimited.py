@@ -105,7 +105,7 @@ class _Table:
                 break
         top = next((block for _, block in self._blocks() if block), "")
         separators = options.separator or options.separators + WHITE_SPACE
-        if line := _SEP_LINE.match(top):
+        if (line := _SEP_LINE.match(top)) and line[1] != options.quote:
             separators, self.start, top = options.separator or line[1], self.start + line.end(), top[line.end() :]
         elif options.columns and len(options.columns) == 1:
             separators = separators[0]  # any separator that the file lacks would fit

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamrun.data.readers.decoding import is_filled
-from streamrun.data.readers.headers import folded, unique
+from streamrun.data.readers.headers import folded, matched, unique
 from streamrun.errors import Mistake, Problem
 
 SAMPLE_ROWS = 50
@@ -33,16 +33,14 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 
 def find_header(rows: Sequence[list[str]], wanted: Sequence[str], columns: list[str] | None) -> tuple[int | None, Fit]:
-    """The index of the header among a file's first filled rows. With `columns` it is a row that repeats them."""
+    """The index of the header among a file's first filled rows. With `columns` there may be none."""
     if not rows:
         return None, Fit(0, False, 0, 0)
     keys = [*map(folded, columns or wanted)]
     index: int | None
     if columns:
-        index = next(
-            (i for i, row in enumerate(rows) if folded(row[0]) == keys[0] and [*map(folded, row)] == keys), None
-        )
-        matches, width = len(keys) * (index is not None), len(keys)
+        index = _repeating(rows, set(keys))
+        matches, width = (0, len(keys)) if index is None else (len(rows[index]), len(rows[index]))
     else:
         usual, sought = Counter(map(len, reversed(rows))).most_common(1)[0][0], set(keys)
         scores = []
@@ -58,12 +56,22 @@ def find_header(rows: Sequence[list[str]], wanted: Sequence[str], columns: list[
     return index, Fit(matches, width > 1 and agreement >= 0.5, agreement, width)
 
 
+def _repeating(rows: Sequence[list[str]], keys: set[str]) -> int | None:
+    """A row, above any data, that holds nothing but names from `columns`: in any order, and perhaps not all."""
+    for index, row in enumerate(rows):
+        if len(own := set(map(folded, row))) == len(row) >= min(2, len(keys)) and own <= keys:
+            return index
+        if sum(map(bool, row)) >= len(keys):
+            break
+    return None
+
+
 class Header:
     """The names of a table's columns, from its header row or from `columns`."""
 
     def __init__(self, row: list[str] | None, columns: list[str] | None, wanted: Sequence[str]) -> None:
-        self.row, self.given = row, bool(columns)
-        written = columns or [" ".join(cell.split()) for cell in row or ()]
+        self.row = row
+        written = matched([" ".join(cell.split()) for cell in row], columns or ()) if row else columns or []
         self.names = unique(name or f"column_{number}" for number, name in enumerate(written, 1))
         self.named = max((number for number, name in enumerate(written, 1) if name), default=0)
         used = set(map(folded, wanted))
@@ -80,7 +88,7 @@ class Header:
             return None if cells == self.row and width > 1 else cells
         if len(cells) >= self.named and is_blank(cells[width:]):
             return (cells + [""] * width)[:width]
-        expected = f"'columns' has {width}" if self.given else f"the header has {width}"
+        expected = f"'columns' has {width}" if self.row is None else f"the header has {width}"
         raise BadRow(f"this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and {expected}.")
 
     def is_all_data(self, batch: pa.RecordBatch) -> bool:
