@@ -22,9 +22,10 @@ class Prefetcher:
 
     def ahead(self, positions: np.ndarray, done: int) -> None:
         """Keeps one to two windows of `positions` past the first `done` asked for."""
-        if self._began <= done < self._asked - self.window:
+        goes_on = done > 0 and self._began <= done < self._asked
+        if goes_on and done < self._asked - self.window:
             return
-        start = self._asked if self._began <= done < self._asked else done
+        start = self._asked if goes_on else done
         self._began, self._asked = done, done + 2 * self.window
         for late in self.pending:
             late.cancel()
