@@ -42,7 +42,9 @@ class Pool(nn.Module):
             return values[:, 0] * (lengths > 0)
         real = x.mask[..., None]
         if self.mode == "max":
-            return torch.where(real, values, -torch.inf).max(1).values.masked_fill(lengths == 0, 0.0)
+            # As an image one pixel wide: only that kernel finds the place of a maximum with vector instructions.
+            image = (values + torch.where(real, 0.0, -torch.inf))[:, :, None].permute(0, 3, 1, 2)
+            return nn.functional.max_pool2d(image, (values.shape[1], 1)).flatten(1).masked_fill(lengths == 0, 0.0)
         if self.mode == "attention":
             return (weights_over(self.scorer(values).mT, real.mT) @ values).flatten(1)
         total = (values * real).sum(1)

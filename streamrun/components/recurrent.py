@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.layers import Dropout
+from streamrun.components.lanes import Lanes
+from streamrun.components.layers import Dropout, on_cpu
 from streamrun.components.pooling import last_step
 from streamrun.graph import Count, Mistake, Padded, Port, Probability, Spec, Steps
 
@@ -52,7 +53,7 @@ class RNN(nn.Module):
         super().__init__()
         if initial and learn_initial:
             raise Mistake("'learn_initial' has no effect, since the first state comes from a stream.")
-        self.size, self.directions = size, 1 + bidirectional
+        self.cell, self.size, self.directions = cell, size, 1 + bidirectional
         widths = [x.width, *[size * self.directions] * (layers - 1)]
         # Packed sequences need the lengths on the host, so the second direction is a layer of its own on reversed rows.
         self.layers = nn.ModuleList(
@@ -65,19 +66,34 @@ class RNN(nn.Module):
     def forward(self, x: Steps, initial: Vector | None = None) -> States:
         values, lengths = x
         first = self.bridge(initial).tanh() if self.bridge else self.initial
-        firsts = [None] * len(self.layers) if first is None else first.expand(len(values), -1).split(self.size, 1)
-        steps = torch.arange(values.shape[1], device=lengths.device)
-        back = torch.where(x.mask, lengths[:, None] - 1 - steps, steps)[..., None]
-        for start in range(0, len(self.layers), self.directions):
-            outputs = [_run(self.layers[start], values, firsts[start])]
-            if self.directions == 2:
-                reverse = _run(self.layers[start + 1], values.gather(1, back.expand_as(values)), firsts[start + 1])
-                outputs.append(reverse.gather(1, back.expand_as(reverse)))
-            values = self.dropout(torch.cat(outputs, 2))
+        if first is None and self.cell == "lstm" and on_cpu(values) and lengths.min() < values.shape[1]:
+            values = self._in_lanes(x)
+        else:
+            values = self._padded(x, first)
         final = last_step(Padded(values[..., : self.size], lengths))
         if self.directions == 2:
             final = torch.cat([final, values[:, 0, self.size :] * (lengths > 0)[:, None]], 1)
         return States(Padded(values, lengths), final)
+
+    def _in_lanes(self, x: Padded) -> Tensor:
+        lanes, layers = Lanes(x), [*self.layers]
+        values = lanes.packed(x.values)
+        for start in range(0, len(layers), self.directions):
+            values = self.dropout(lanes.run(layers[start : start + self.directions], values))
+        return lanes.padded(values)
+
+    def _padded(self, x: Padded, first: Tensor | None) -> Tensor:
+        values, lengths = x
+        firsts = [None] * len(self.layers) if first is None else first.expand(len(values), -1).split(self.size, 1)
+        steps = torch.arange(values.shape[1], device=lengths.device)
+        back = torch.where(x.mask, lengths[:, None] - 1 - steps, steps)[..., None]
+        for start in range(0, len(self.layers), self.directions):
+            output = _run(self.layers[start], values, firsts[start])
+            if self.directions == 2:
+                reverse = _run(self.layers[start + 1], values.gather(1, back.expand_as(values)), firsts[start + 1])
+                output = torch.cat([output, reverse.gather(1, back.expand_as(reverse))], 2)
+            values = self.dropout(output)
+        return values
 
 
 def first_state(layer: nn.Module, hidden: Tensor | None) -> Any:

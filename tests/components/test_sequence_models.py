@@ -4,6 +4,8 @@ import itertools
 import pytest
 import sacrebleu
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import BaseTorchFunctionMode
@@ -46,8 +48,9 @@ def assert_same_with_gradient(found, expected, x):
 
 @pytest.mark.parametrize(("cell", "kind"), [("lstm", nn.LSTM), ("gru", nn.GRU), ("tanh", nn.RNN)])
 @pytest.mark.parametrize("directions", [1, 2])
-def test_rnn_equals_torchs_packed_layers(either_path, cell, kind, directions):
-    ours = RNN(STEPS, VECTOR, size=5, cell=cell, layers=2, bidirectional=directions == 2)
+@pytest.mark.parametrize("started", [False, True])
+def test_rnn_equals_torchs_packed_layers(either_path, cell, kind, directions, started):
+    ours = RNN(STEPS, VECTOR if started else None, size=5, cell=cell, layers=2, bidirectional=directions == 2)
     theirs = kind(8, 5, 2, batch_first=True, bidirectional=directions == 2)
     theirs.load_state_dict(
         {
@@ -56,13 +59,24 @@ def test_rnn_equals_torchs_packed_layers(either_path, cell, kind, directions):
             for name, weight in layer.state_dict().items()
         }
     )
-    x, initial = batch(3, 7, 1, 5), torch.randn(4, 3)
-    first = ours.bridge(initial).tanh().view(4, -1, 5).transpose(0, 1).contiguous()
+    x, initial = batch(3, 14, 1, 5), torch.randn(4, 3)
+    first = ours.bridge(initial).tanh() if started else torch.zeros(4, 10 * directions)
+    first = first.view(4, -1, 5).transpose(0, 1).contiguous()
     packed = pack_padded_sequence(x.values, x.lengths, True, enforce_sorted=False)
     states, last = theirs(packed, (first, torch.zeros_like(first)) if cell == "lstm" else first)
     found = ours(x, initial)
     assert_same_with_gradient(found.states.values, pad_packed_sequence(states, True)[0], x)
     torch.testing.assert_close(found.final, torch.cat([*(last[0] if cell == "lstm" else last)[-directions:]], 1))
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=9))
+def test_lanes_give_the_states_and_weight_gradients_of_padded_rows(lengths):
+    model, x, results = RNN(STEPS, None, size=4, bidirectional=True), batch(*lengths, 2), []
+    for path in (contextlib.nullcontext, BaseTorchFunctionMode):
+        with path():
+            states = model(x).states.values[x.mask]
+        results.append([states, *torch.autograd.grad(states.sin().sum(), [*model.parameters()])])
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("causal", [False, True])
