@@ -66,7 +66,8 @@ def data_notes(stores: dict[str, Store]) -> list[str]:
     return [*(note for source in sources for note in source.notes), *of_cells, *of_frozen]
 
 
-def assemble(setup: Setup, ranks: Ranks) -> Assembly:
+def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
+    """`to_check` spares running frozen components over all rows, which only speeds up training."""
     experiment, graph, problems = setup.experiment, setup.graph, Problems()
     training, scorers = experiment.training, graph.having(LOSS, METRIC)
     for node in scorers:
@@ -93,7 +94,7 @@ def assemble(setup: Setup, ranks: Ranks) -> Assembly:
         names = score_names(scorers, (store for split, store in stores.items() if split != "train"))
         judge = Judge(experiment, graph, names, "validation" in stores)
     problems.raise_any()
-    for store in stores.values():
+    for store in () if to_check else stores.values():
         compute_once(store, training)
     step = Step(stores["train"], objective, optimizer, training, ranks)
     return Assembly(

@@ -1,0 +1,85 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from streamrun.cli.shared import existing, load_libraries, printable, split_source
+from streamrun.errors import Failure
+
+if TYPE_CHECKING:
+    from streamrun.runs.sweep.job import Sweep
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="CONFIG [KEY=A,B]...", type=click.Path())
+@click.option("--seeds", type=click.IntRange(1, 10_000), metavar="N", help="Repeat each point with N seeds.")
+@click.option("--folds", type=click.IntRange(2, 10_000), metavar="K", help="Cross-validate each point on K folds.")
+@click.option("--search", type=click.Choice(["random", "tpe"]), help="Try some points in place of the whole grid.")
+@click.option("--trials", type=click.IntRange(1), metavar="N", help="How many points a search tries.")
+@click.option("--rank", metavar="SCORE", help="The validation score to rank by. By default that of training.best.")
+@click.option("--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="How many trials run at a time.")
+@click.option("--run-dir", type=_FOLDER, help="Where the sweep goes, in place of runs/NAME/TIME.")
+@click.option("--resume", type=_FOLDER, metavar="SWEEP", help="Continue this sweep.")
+def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resume: Path | None, **asked: Any) -> None:
+    """Train a config with many settings, and rank them on validation.
+
+    \b
+    training.optimizer.lr=1e-3,1e-2        values to compare
+    'pipeline.logits.hidden=[64],[64,64]'  lists go in brackets
+    training.optimizer.lr=1e-4..1e-1:log   a range, for --search
+    """
+    config, settings = split_source(words)
+    if resume and (words or run_dir or any(value for name, value in asked.items() if name != "trials")):
+        raise click.UsageError("--resume takes the sweep as it was. Only --jobs and --trials go with it.")
+    if not resume and (config is None or config.is_dir()):
+        raise click.UsageError("give a config file, or --resume SWEEP.")
+    load_libraries()
+    from streamrun.cli.display import Lines
+    from streamrun.runs.sweep.job import run_sweep
+    from streamrun.runs.sweep.ledger import Ledger, Request
+
+    if resume:
+        request = Ledger.read(existing(resume)).request
+        request = replace(request, trials=asked["trials"] or request.trials)
+    else:
+        request = Request(str(config and config.resolve()), list(settings), **asked)
+    if bool(request.search) != bool(request.trials):
+        raise click.UsageError("--search and --trials go together.")
+    sweep = run_sweep(request, resume or run_dir, jobs, Lines())
+    _print_results(sweep)
+    if failed := sum(trial.status == "failed" for trial in sweep.trials):
+        raise Failure(f"{failed} of {len(sweep.trials)} trials failed. The summary says why.")
+
+
+def _print_results(sweep: "Sweep") -> None:
+    from streamrun.cli.display import print_table
+    from streamrun.config.tree import shown
+    from streamrun.runs.sweep.results import ranked
+
+    order = ranked(sweep.groups, sweep.goal)
+    split = "validation" if sweep.goal else "train"
+    scores = list(dict.fromkeys(name for group in sweep.groups for name in group.names(split)))
+    rows = []
+    for rank, group in order:
+        first, last = group.trials[0], group.trials[-1]
+        failed = sum(trial.status == "failed" for trial in group.trials)
+        cells = [rank or "", *first.point.values(), *(group.spread(split, name) or "" for name in scores)]
+        rows.append([*cells, first.name + f"-{last.name}" * (last is not first) + f" ({failed} failed)" * bool(failed)])
+    print_table(["rank", *sweep.space.axes, *(f"{split}.{name}" for name in scores), "trials"], rows)
+
+    rank, best = order[0]
+    lines = [] if sweep.goal else ["Not ranked: there is no validation split. Add one, or give --folds K."]
+    if len(sweep.repeats) > 1:
+        over = " and ".join(f"{name}s" for name in best.trials[0].labels if name not in sweep.space.axes)
+        lines.append(f"Scores are the mean ± standard deviation of {len(sweep.repeats)} trials, over {over}.")
+    if rank:
+        others = f" to {best.trials[-1].name}" * (len(best.trials) > 1)
+        lines.append(
+            f"Best on validation, by {sweep.goal}: {shown(sweep.directory.path / best.trials[0].name)}{others}"
+        )
+        if tested := [f"{name} {best.spread('test', name) or 'empty'}" for name in dict.fromkeys(best.names("test"))]:
+            lines.append(f"On test, that gives: {', '.join(tested)}")
+    click.echo(printable("\n".join(["", *lines, f"Summary: {shown(sweep.summary)}"])))

@@ -1,0 +1,97 @@
+"""A sweep's config, read once, and the check of each trial that is made from it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from streamrun.config.experiment import Experiment, read_experiment
+from streamrun.config.layers import COMMAND_LINE, stack_files
+from streamrun.config.training import Best
+from streamrun.config.tree import Text
+from streamrun.data.cache import key_of
+from streamrun.engine.machine import choose_device
+from streamrun.engine.ranks import Ranks
+from streamrun.engine.stopping import Goal
+from streamrun.errors import Mistake, Problem, Problems
+from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.runs.assembly import assemble
+from streamrun.runs.setup import Setup, prepare
+from streamrun.runs.sweep.space import Point, as_words, spelled
+from streamrun.runs.sweep.workers import Needs
+
+
+class Base:
+    """The config as it was when the sweep began, so that editing the file changes no trial."""
+
+    def __init__(self, config: Path) -> None:
+        self.tree, self.folders = stack_files(config, problems := Problems())
+        problems.raise_any()
+        if self.tree.get("name") is None:
+            self.tree["name"] = Text(config.stem.replace("$", "$$"), self.tree.origin, quoted=True)
+
+    def experiment(self, settings: Point) -> Experiment:
+        experiment = read_experiment(self.tree, as_words(settings), problems := Problems())
+        problems.raise_any()
+        return experiment
+
+    def prepare(self, settings: Point) -> Setup:
+        setup = prepare(self.tree, as_words(settings), folders=self.folders)
+        setup.experiment.folders = self.folders
+        return setup
+
+
+class Checked(NamedTuple):
+    digest: str  # of its config and data
+    needs: Needs
+    goal: Goal | None  # what its own config ranks by; None without a validation split
+    metric: Goal | None  # the first that says which way is better
+    losses: dict[str, Any]  # their settings
+
+
+def check(base: Base, settings: Point, rank: str | None) -> Checked:
+    """On the CPU, whatever the trial's device."""
+    setup = base.prepare(settings | {"training.device": "cpu"})
+    choose_device(device := base.experiment(settings).training.device)
+    judge = (assembly := assemble(setup, Ranks(), to_check=True)).loop.judge
+    graph, training, resolved = setup.graph, setup.experiment.training, setup.resolved()
+    losses = graph.having(LOSS)
+    goal: Goal | None = Goal(losses[0].name, 1) if judge.best.name is None and not losses[1:] else judge.best
+    if rank:
+        with (problems := Problems()).collect(COMMAND_LINE, "--rank"):
+            goal = judge.goal(Best(metric=rank, mode=training.best.mode if rank == judge.best.name else None))
+        problems.raise_any()
+    directed = (n for n in graph.having(METRIC) if getattr(n.instance, "higher_is_better", None) is not None)
+    weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
+    activations = (training.scoring_batch_size or 1) * sum(node.footprint for node in graph.nodes.values())
+    data = sum(stored.values.nbytes for store in assembly.stores.values() for stored in store.stored.values())
+    rows = [part.digest() for split in setup.splits for part in setup.rows(split).values()]
+    return Checked(
+        key_of(resolved, device, rows),
+        Needs(training.threads or 1, device, 16 * weights + 4 * activations + data),
+        goal if "validation" in assembly.stores else None,
+        next((judge.goal(Best(metric=node.name)) for node in directed), None),
+        {node.name: node.saved() for node in losses},
+    )
+
+
+def common_goal(checked: list[Checked], rank: str | None) -> Goal | None:
+    """One score that means the same in every trial."""
+    first = checked[0]
+    if any(trial.goal is None for trial in checked):
+        return None
+    assert first.goal
+    on_losses = first.goal.name is None or first.goal.name in first.losses
+    if all(trial.goal == first.goal and (rank or not on_losses or trial.losses == first.losses) for trial in checked):
+        return first.goal
+    if first.metric and all(trial.metric == first.metric for trial in checked):
+        return first.metric
+    raise Mistake("the trials differ in their losses or in 'best'. Add a metric, and name it with --rank.")
+
+
+def blame(found: dict[Problem, list[Point]], trials: int) -> Mistake:
+    """Each problem once. One that spares some trials names the settings that its trials share."""
+    problems = []
+    for problem, points in found.items():
+        shared = {key: value for key, value in points[0].items() if all(point[key] == value for point in points)}
+        where = f" (with {spelled(shared or points[0])})" if len(points) < trials else ""
+        problems.append(problem._replace(message=problem.message + where))
+    return Mistake(*problems)
