@@ -38,7 +38,8 @@ def boxes_of(graph: Graph) -> list[Box]:
     for stream, names in readers.items():
         groups.setdefault(tuple(names), []).append(stream)
 
-    boxes, box_of = [], {}
+    boxes: list[Box] = []
+    box_of: dict[str, int] = {}
     for streams in groups.values():
         box_of |= dict.fromkeys(streams, len(boxes))
         lines = [str(column_of(stream)) for stream in streams]

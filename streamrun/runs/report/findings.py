@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from streamrun.config.training import Training
+from streamrun.data.dataset import Rows
 from streamrun.engine.passes import run_pass
 from streamrun.engine.tables import Table
 from streamrun.graph.declaration import ENCODER
@@ -124,7 +125,8 @@ def _cells(
     store: Store, loss: Node, positions: np.ndarray, training: Training, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """For these rows in source order: what the model read, the target and the prediction."""
-    graph, rows = store.graph, {}
+    graph = store.graph
+    rows: dict[str, Rows] = {}
     for index, name in enumerate(graph.datasets):
         own = positions[(positions >= store.starts[index]) & (positions < store.starts[index + 1])]
         rows |= {name: store.rows[name].taking(own - store.starts[index])} if len(own) else {}
