@@ -199,12 +199,15 @@ class Store:
             if not all(name in self.stored for name in names):
                 continue
             for batch in self.in_order(2**20):
-                if node.cover.masks or not any(batch.counts[dataset] for dataset in node.cover.datasets):
+                if not any(batch.counts[dataset] for dataset in node.cover.datasets):
                     continue
                 first, second = (
                     self.stored[n].host_lengths[self._index(n, batch.counts, batch.positions)] for n in names
                 )
-                for row in np.flatnonzero(first != second)[:1]:
+                differ = first != second
+                for mask in node.cover.masks & self.stored.keys():
+                    differ &= self.stored[mask].values.cpu().numpy()[self._index(mask, batch.counts, batch.positions)]
+                for row in np.flatnonzero(differ)[:1]:
                     _, rows = next(self.rows_in(batch))
                     found = f"'{names[0]}' has {first[row]} items and '{names[1]}' {second[row]}"
                     message = f"needs sequences of one length: {found}."

@@ -65,17 +65,8 @@ print(*features.shape)
 
 
 def run(bench):
-    previous = os.environ.get("STREAMRUN_CACHE")
-    folder = bench.fresh("data")
-    folder.mkdir()
-    os.environ["STREAMRUN_CACHE"] = str(folder / "cache")
-    try:
-        first_batch(bench, folder)
-        larger_than_memory(bench, folder)
-    finally:
-        shutil.rmtree(folder)
-        del os.environ["STREAMRUN_CACHE"]
-        os.environ.update({"STREAMRUN_CACHE": previous} if previous else {})
+    first_batch(bench, bench.folder)
+    larger_than_memory(bench, bench.folder)
 
 
 def first_batch(bench, folder):

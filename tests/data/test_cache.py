@@ -35,8 +35,8 @@ class Reader(Csv):
         yield from super().read(file, wanted)
 
 class Scaled:
-    def __init__(self, *, by: float = 1.0, extra: Path | None = None):
-        self.by = by
+    def __init__(self, *, factor: float = 1.0, extra: Path | None = None):
+        self.factor = factor
 
     def fit(self, column: Column):
         did("fit")
@@ -46,7 +46,7 @@ class Scaled:
         if len(column) > 5:
             did("encode")
         column.note(len(column), "scaled")
-        return (column.numbers()[:, None] - self.fitted) * self.by
+        return (column.numbers()[:, None] - self.fitted) * self.factor
 
 class Sizes:
     costly = True
@@ -140,7 +140,7 @@ def test_only_what_a_change_touches_is_made_again(project, large):
 
     assert work() == everything
     assert work("training.optimizer.lr=0.5", "training.batch_size=7", "pipeline.logits.hidden=[3]") == {}
-    assert work("pipeline.x.by=2") == work("seed=2") == {"fit": 1, "encode": 3}
+    assert work("pipeline.x.factor=2") == work("seed=2") == {"fit": 1, "encode": 3}
     assert work("data.table.missing=gone") == everything
     assert work("pipeline.x.extra=extra.txt") and not work("pipeline.x.extra=extra.txt")
     extra.write_text("2")
