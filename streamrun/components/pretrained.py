@@ -132,25 +132,29 @@ class PretrainedPixels(_Preprocessing):
         recipe = hub.recipe(self.model, folder, "vision_config")
         with hub.library() as transformers:
             found = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-        scale = 255 * found.rescale_factor if found.do_rescale else 255
-        mean, std = (found.image_mean, found.image_std) if found.do_normalize else (0.0, 1.0)
-        recipe |= {"mean": (np.ravel(mean) / scale).tolist(), "std": (np.ravel(std) / scale).tolist()}
+        # Processors scale in several ways. What becomes of black and white tells which.
+        black, white = (_processed(found, np.full((3, 64, 64), value, np.uint8)) for value in (0, 255))
+        low, high = (x[:, x.shape[1] // 2, x.shape[2] // 2].astype(float) for x in (black, white))
+        if black.shape != _processed(found, np.zeros((3, 64, 96), np.uint8)).shape:
+            raise Mistake(f"{self.model} takes images of many sizes, and a batch needs one.")
+        recipe |= {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
         return {"recipe": recipe, "processor": type(found).__name__, "settings": json.loads(found.to_json_string())}
 
     def encode(self, column: Column) -> np.ndarray:
         from streamrun.data import pictures
 
         processor = self._processor
+        mean, std = (np.array(self.fitted["recipe"][key], np.float32)[:, None, None] * 255 for key in ("mean", "std"))
 
-        def prepared(image: Any) -> np.ndarray:
-            pixels = processor(image, do_rescale=False, do_normalize=False)["pixel_values"][0]
-            return np.asarray(pixels).round().astype(np.uint8)
+        def prepared(pixels: np.ndarray) -> np.ndarray:
+            """Back to bytes, which are small to store and right to augment. `pretrained` scales them again."""
+            return (_processed(processor, pixels) * std + mean).round().clip(0, 255).astype(np.uint8)
 
         def decoded(file: File) -> np.ndarray:
-            return prepared(pictures.decode(file, "RGB"))
+            return prepared(pictures.channels_first(pictures.decode(file, "RGB")))
 
         if not len(column):  # a mask left none
-            return prepared(pictures.of_array(np.zeros((3, 8, 8), np.uint8), "RGB"))[None][:0]
+            return prepared(np.zeros((3, 64, 64), np.uint8))[None][:0]
         if not holds_arrays(column):
             return self.images.pixels(decoded, column)
         pixels = arrays_of(column)
@@ -158,7 +162,7 @@ class PretrainedPixels(_Preprocessing):
         if pixels.shape[1] not in pictures.MODES or pixels.min() < 0 or pixels.max() > 255:
             message = "should hold arrays of 1, 3 or 4 channels: whole numbers from 0 to 255, or floats from 0 to 1."
             raise column.mistake(0, message)
-        return np.stack([prepared(pictures.of_array(one.astype(np.uint8), "RGB")) for one in pixels])
+        return np.stack([prepared(pictures.in_mode(one.astype(np.uint8), "RGB")) for one in pixels])
 
     def expand(self, stored: Tensor) -> Tensor:
         return stored.float().div_(255)
@@ -167,6 +171,10 @@ class PretrainedPixels(_Preprocessing):
     def _processor(self) -> Any:
         with hub.library() as transformers:
             return getattr(transformers, self.fitted["processor"]).from_dict(self.fitted["settings"])
+
+
+def _processed(processor: Any, pixels: np.ndarray) -> np.ndarray:
+    return np.asarray(processor(pixels, input_data_format="channels_first")["pixel_values"][0])
 
 
 class Pretrained(nn.Module):

@@ -85,9 +85,10 @@ def decode(file: File, mode: str, at_least: int | None = None, max_value: float 
         return _converted(image, mode, max_value if mode == FLOAT else None)
 
 
-def of_array(pixels: np.ndarray, mode: str) -> Image.Image:
-    """From bytes as channels, height, width."""
-    return _converted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), mode)
+def in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
+    """Both are bytes as channels, height, width."""
+    image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    return channels_first(_converted(image, mode))
 
 
 def channels_first(image: Image.Image) -> np.ndarray:
