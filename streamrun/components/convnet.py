@@ -44,7 +44,8 @@ class Convnet(nn.Module):
         self.layers = nn.Sequential()
         width, *sides = x.item_shape
         each = (value if isinstance(value, list) else [value] * len(channels) for value in settings.values())
-        for number, (maps, side, step, border, window) in enumerate(zip(channels, *each, strict=True), 1):
+        stages = list(zip(channels, *each, strict=True))
+        for number, (maps, side, step, border, window) in enumerate(stages, 1):
             border = side // 2 if border == "same" and (side % 2 or step > 1) else border
             # Batch norm would take a bias straight out again.
             self.layers.append(nn.Conv2d(width, width := maps, side, step, border, bias=norm != "batch"))
@@ -60,6 +61,13 @@ class Convnet(nn.Module):
                 stage.insert(0 if first else 1, nn.MaxPool2d(window) if pool_mode == "max" else nn.AvgPool2d(window))
             self.layers.extend(nn.Sequential(*stage, *[nn.Dropout(dropout)] * bool(dropout)))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Strides and pooling drop the last rows and columns of a map that they do not divide. Where neither padding
+        # nor a norm sees those, the pixels that lead only there are left out from the start.
+        self.used = x.item_shape[1:]
+        if norm == "none" and not any(border for *_, border, _ in stages):
+            for _, side, step, _, window in reversed(stages):
+                sides = [(size * window - 1) * step + side for size in sides]
+            self.used = tuple(sides)
 
     def forward(self, x: Images) -> Images:
-        return self.layers(x)
+        return self.layers(x[..., : self.used[0], : self.used[1]])

@@ -26,6 +26,8 @@ _POOLING = {"mean_tokens": "mean", "cls_token": "first", "cls": "first", "max_to
 class _Preprocessing:
     """Fitting takes nothing from the rows. It copies what the model's files say, so that a run opens without them."""
 
+    refit = True
+
     def __init__(self, model: str, revision: str | None) -> None:
         self.model, self.revision = model, revision
         self.fitted: dict[str, Any]

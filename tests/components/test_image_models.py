@@ -47,14 +47,21 @@ def test_the_convnet_can_be_lenet5():
     close(ours(x := torch.rand(3, 1, 32, 32)), plain(x))
 
 
-def test_pooling_before_relu_changes_neither_values_nor_gradients():
-    ours = Convnet(floats(1, 9, 9), channels=[4])
-    plain = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+@given(st.integers(26, 33), st.integers(26, 33), st.integers(1, 2), st.integers(0, 1))
+def test_the_convnets_shortcuts_change_neither_values_nor_gradients(height, width, stride, padding):
+    ours = Convnet(floats(1, height, width), channels=[4, 4], stride=[stride, 1], padding=padding)
+    plain = nn.Sequential(
+        *(nn.Conv2d(1, 4, 3, stride, padding), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(4, 4, 3, 1, padding), nn.ReLU(), nn.MaxPool2d(2)),
+    )
     plain.load_state_dict(dict(zip(plain.state_dict(), ours.state_dict().values(), strict=True)))
-    found, expected = ours(x := torch.randn(3, 1, 9, 9)), plain(x)
+    found, expected = ours(x := torch.randn(3, 1, height, width)), plain(x)
     assert found.is_contiguous(memory_format=torch.channels_last)
     close(found, expected)
-    close(*(torch.autograd.grad(y.square().sum(), [*m.parameters()]) for y, m in ((found, ours), (expected, plain))))
+    close(*(torch.autograd.grad(y.square().mean(), [*m.parameters()]) for y, m in ((found, ours), (expected, plain))))
+
+
+def test_too_many_stages_are_refused():
     with pytest.raises(Mistake, match="stage 4 leaves nothing"):
         Convnet(floats(1, 9, 9), channels=[4] * 4)
 
