@@ -51,7 +51,7 @@ class Trial:
         if not self.node.declaration.covers_any:
             return self.node.call(*values)
         rows = len(tensor_of(values[0]))
-        return self.node.call(*(Partial(value, torch.arange(rows), rows) for value in values))
+        return self.node.call(Partial(values[0], torch.arange(rows), rows), *[None] * len(values[1:]))
 
     def outputs(self, values: Sequence[Value], training: bool = False) -> dict[str, Any]:
         self.graph.set_training(training)

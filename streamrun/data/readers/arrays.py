@@ -4,8 +4,10 @@ import io
 import math
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from lzma import LZMAError
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -76,7 +78,7 @@ class Npz:
                     for column, name in self._chosen(list(members), file).items()
                 }
                 yield from _side_by_side(columns, file)
-        except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
+        except (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, OSError, RuntimeError, ValueError) as error:
             raise Mistake(Problem(f"cannot be read as npz: {error}.", shown(file))) from None
 
     def _chosen(self, names: list[str], file: Path) -> dict[str, str]:

@@ -14,12 +14,12 @@ from streamrun.config.experiment import read_experiment
 from streamrun.config.layers import Overrides
 from streamrun.data.arrow import whole
 from streamrun.data.dataset import Rows
-from streamrun.data.plan import Batch, Plan
+from streamrun.data.plan import Batch
 from streamrun.engine.diagnosis import explain
 from streamrun.engine.machine import precision, torch_settings
 from streamrun.engine.random_state import get_state, seed_all, set_state
 from streamrun.errors import Mistake, Problems, suggest
-from streamrun.graph.declaration import ENCODER
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC
 from streamrun.graph.program import ComponentError, Program
 from streamrun.graph.routing import Routes
 from streamrun.graph.store import Store
@@ -28,6 +28,7 @@ from streamrun.graph.wiring import column_of
 from streamrun.runs.golden.parts import Parts, of_column, of_value
 from streamrun.runs.golden.settings import Settings
 from streamrun.runs.listener import Listener
+from streamrun.runs.planning import plan_for
 from streamrun.runs.setup import Config, Setup, prepare
 from streamrun.runs.trained import TrainedRun
 
@@ -100,7 +101,10 @@ class Batches:
     def _plan(self, store: Store) -> Iterator[Batch]:
         if self.settings.split != "train":
             return store.in_order(self.training.rows_per_batch)
-        epoch = Plan(self.rows, self.training, self.setup.experiment.seed).epoch(0)
+        scorers = [node.name for node in self.graph.having(LOSS, METRIC) if node.declaration.returns is not Gathered]
+        if self.training.similar_lengths and scorers:
+            store = Store(self.graph, self.rows, scorers)  # the sequences that training has, whichever are recorded
+        epoch = plan_for(self.setup, store).epoch(0)
         return (epoch[index] for index in range(len(epoch)))
 
     def _run(self, store: Store, program: Program, batch: Batch) -> Routes:
@@ -139,10 +143,14 @@ class Batches:
 
 
 def _seeded_setup(source: Config, overrides: Overrides, streams: list[str]) -> Setup:
+    prune = bool(streams)
     with suppress(Mistake):  # `prepare` reports it, with the others
-        if read_experiment(source, overrides, Problems()).tree.get("seed") is None:
+        experiment = read_experiment(source, overrides, Problems())
+        if experiment.tree.get("seed") is None:
             overrides = {**overrides, "seed": SEED} if isinstance(overrides, Mapping) else [*overrides, f"seed={SEED}"]
-    return prepare(source, overrides, streams=streams, prune=bool(streams))
+        if experiment.training.similar_lengths or experiment.training.streams_named():
+            prune = False  # the plan reads other streams
+    return prepare(source, overrides, streams=streams, prune=prune)
 
 
 def _cells(pieces: list[Rows], column: str) -> pa.Array:

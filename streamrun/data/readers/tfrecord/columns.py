@@ -121,8 +121,6 @@ def _schema_form(name: str, entry: dict[str, Any]) -> Form:
     shape, rank = entry.get("shape"), entry.get("rank")
     if shape is None and rank not in (0, 1, None):
         raise Mistake(f"column '{name}' has rank {rank}, and needs a shape.")
-    if isinstance(shape, list) and rank not in (None, len(shape)):
-        raise Mistake(f"column '{name}' has rank {rank}, and a shape of {len(shape)} axes.")
     return _checked(name, str(entry.get("type")), [] if shape is None and rank == 0 else shape)
 
 
