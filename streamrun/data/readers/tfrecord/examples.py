@@ -14,6 +14,8 @@ MAX_FEATURES = 10_000
 _FIRST, _SECOND, _THIRD, _ONE_INTEGER, _ONE_FLOAT = 0x0A, 0x12, 0x1A, 0x08, 0x0D
 _KINDS = {_FIRST: "bytes", _SECOND: "float32", _THIRD: "int64"}
 _ITEM_TAGS = {"bytes": (_FIRST,), "float32": (_FIRST, _ONE_FLOAT), "int64": (_FIRST, _ONE_INTEGER)}
+_LOW_BYTES = np.array([*(256**count - 1 for count in range(8)), -1, -1, -1])
+_GAPS = [(1, 0x7F007F007F007F00), (2, 0x3FFF00003FFF0000), (4, 0x0FFFFFFF00000000)]
 _WORTH_A_VECTOR = 24  # with fewer messages, a plain loop is faster
 
 
@@ -167,15 +169,22 @@ def changed_kind(name: str, earlier: str) -> str:
 
 def _integers(octets: np.ndarray, edges: np.ndarray, positions: np.ndarray) -> tuple[pa.Array, np.ndarray]:
     """Decodes varints, and counts those up to each of the `edges`."""
-    lasts = np.flatnonzero(octets < 128)
-    values, widths = octets[lasts].astype(np.int64), np.diff(lasts, prepend=-1)
-    longer = np.flatnonzero(widths > 1)
-    for back in range(1, 10):
-        values[longer] = values[longer] << 7 | octets[lasts[longer] - back] & 127
-        longer = longer[widths[longer] > back + 1]
-    if len(longer):
-        raise _Malformed(positions[np.searchsorted(edges, lasts[longer[0]], side="right")])
-    return pa.array(values), np.diff(np.searchsorted(lasts, edges), prepend=0)
+    starts = np.flatnonzero(np.append(True, octets < 128))
+    widths, padded = np.diff(starts), np.append(octets & 127, np.zeros(8, np.uint8))
+    counts, starts = np.diff(np.searchsorted(starts, edges), prepend=0), starts[:-1]
+    if (widest := widths.max(initial=1)) > 10:
+        raise _Malformed(positions[np.searchsorted(edges, starts[widths.argmax()], side="right")])
+    # One load gets a number's first eight bytes. Their gaps are then closed in pairs, fours and eights.
+    values = np.ndarray(len(octets), "<i8", padded, strides=(1,))[starts]
+    values &= _LOW_BYTES[widths]
+    for gap, upper in _GAPS[: (int(widest) - 1).bit_length()]:
+        moved = values & upper
+        values ^= moved
+        values |= np.right_shift(moved, gap, out=moved)
+    for byte in range(8, widest):
+        longer = np.flatnonzero(widths > byte)
+        values[longer] |= padded[starts[longer] + byte].astype(np.int64) << 7 * byte
+    return pa.array(values), counts
 
 
 def _refuse(wrong: np.ndarray, positions: np.ndarray, *message: str) -> None:
