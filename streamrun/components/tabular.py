@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
@@ -111,12 +111,12 @@ class Tabular:
         width = _item_width(column)
         if None in column.shape:  # JSON and Parquet hold a vector as a list, of no declared length
             width *= next((int(most) for chunk in column.chunks() if (most := np.max(np.asarray(chunk.lengths())))), 1)
-        return [column.name, *_moments(column, (_vectors(chunk, width) for chunk in column.chunks()), width)]
+        return [column.name, *_moments(column, lambda chunk: _vectors(chunk, width), width)]
 
     def _fit_dates(self, column: Column) -> list[Any]:
         shown = (shown_order(_dated(chunk)) for chunk in column.chunks())
         order = self.date_order or next(filter(None, shown), None)
-        return [column.name, *_moments(column, (_seconds(chunk, order) for chunk in column.chunks()), 1), order]
+        return [column.name, *_moments(column, lambda chunk: _seconds(chunk, order), 1), order]
 
     def _categories(self, column: Column) -> list[str]:
         """Sorted, so that the empty one, which stands for missing, comes first."""
@@ -155,10 +155,7 @@ class Numbers:
     def fit(self, columns: list[Column]) -> list[Any]:
         if columns[1:] and any(None in column.shape for column in columns):
             raise Mistake("takes a column of sequences on its own.")
-        return [
-            [column.name, *_moments(column, (chunk.numbers() for chunk in column.chunks()), _item_width(column))]
-            for column in columns
-        ]
+        return [[column.name, *_moments(column, Column.numbers, _item_width(column))] for column in columns]
 
     def encode(self, columns: list[Column]) -> np.ndarray | Ragged:
         parts = []
@@ -268,16 +265,22 @@ def _seconds(column: Column, order: Order | None) -> np.ndarray:
         raise column.mistake(bad.index, str(bad)) from None
 
 
-def _moments(column: Column, chunks: Iterable[np.ndarray], width: int) -> tuple[list[float], list[float]]:
+def _moments(column: Column, read: Callable[[Column], np.ndarray], width: int) -> tuple[list[float], list[float]]:
     """The mean and deviation of each element, merged chunk by chunk. A constant gets a deviation of 1."""
+
+    def of_chunk(chunk: Column) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        values = read(chunk).reshape(-1, width)
+        missing = np.isnan(values)
+        has_gaps = missing.any()
+        present = len(values) - (missing.sum(0) if has_gaps else np.zeros(width))
+        own_mean = (np.where(missing, 0, values) if has_gaps else values).sum(0) / np.maximum(present, 1)
+        deviations = np.where(missing, 0, values - own_mean) if has_gaps else values - own_mean
+        return present, own_mean, np.square(deviations, out=deviations).sum(0)
+
     count, mean, squares = np.zeros((3, width))
-    for chunk in chunks:
-        values = chunk.reshape(-1, width)
-        present = ~np.isnan(values)
-        added = present.sum(0)
-        own_mean = values.sum(0, where=present) / np.maximum(added, 1)
+    for added, own_mean, own_squares in column.map(of_chunk):
         share = added / np.maximum(count + added, 1)
-        squares += np.square(values - own_mean).sum(0, where=present) + np.square(own_mean - mean) * count * share
+        squares += own_squares + np.square(own_mean - mean) * count * share
         count, mean = count + added, mean + (own_mean - mean) * share
     if not count.all():
         raise Mistake(f"column '{column.name}' holds no value in the training rows.")

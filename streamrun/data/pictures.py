@@ -95,7 +95,7 @@ def channels_first(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def in_parallel(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
+def in_order(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
     """Pillow lets go of the interpreter while it decodes and resizes, so threads are enough."""
 
     def run(start: int) -> list[T]:

@@ -36,6 +36,17 @@ def test_an_empty_number_is_filled_and_an_infinite_one_refused(project, config):
     assert "test.csv:3 " in refused(project, config(NUMERIC, "x\n1\n", "x\n1\ninf\n"))
 
 
+def test_numbers_are_standardised_as_numpy_would_over_many_chunks(project, config, monkeypatch):
+    monkeypatch.setattr("streamrun.data.column.CHUNK_BYTES", 100)
+    values = np.random.default_rng(0).normal(1e6, 3, 60)
+    values[5:25] = np.nan
+    table = "x\n" + "\n".join(map(str, values))
+    found = encoded(project, config("type: tabular, inputs: {numeric: [x]}", table))
+    np.testing.assert_allclose(
+        np.ravel(found), np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values)), atol=1e-6
+    )
+
+
 def test_decimal_commas_and_a_header_in_another_case(project, config):
     assert encoded(project, config(NUMERIC, "X;y\n1,250;a\n0,5;b\n")) == [[1.25], [0.5]]
     assert "'decimal'" in refused(project, config(NUMERIC, "x;y\n1,250;a\n"))

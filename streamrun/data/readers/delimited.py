@@ -14,10 +14,10 @@ from pydantic import Field
 from streamrun.config.tree import shown
 from streamrun.config.values import NonNegative
 from streamrun.data.formulas import unguarded
+from streamrun.data.parallel import in_order
 from streamrun.data.readers.decoding import LONGEST_ROW, Encoding, blocks, mistake_at
 from streamrun.data.readers.grid import SAMPLE_ROWS, BadRow, Fit, Header, find_header, is_blank, without_totals
 from streamrun.data.readers.records import LINE, QUOTE_ADVICE, WHITE_SPACE, BadRecord, Splitter
-from streamrun.data.threads import in_parallel
 from streamrun.errors import Mistake
 
 __all__ = ["Csv", "Tsv"]
@@ -63,7 +63,7 @@ class Csv:
     def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         table = _Table(self, file, wanted)
         is_export = table.header.names[:1] == ["row"] or table.header.names[:2] == ["dataset", "row"]
-        batches = in_parallel(table.batch, table.pieces())
+        batches = in_order(table.batch, table.pieces())
         for batch in without_totals(batches, self.totals_row, table.place):
             yield pa.record_batch([*map(unguarded, batch.columns)], batch.schema.names) if is_export else batch
 

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from streamrun.data.arrow import is_sequence, leaves, shape_of
 from streamrun.data.cells import holds, text_bytes
 from streamrun.data.formulas import guarded
+from streamrun.data.parallel import in_order
 from streamrun.data.readers.headers import unique
-from streamrun.data.threads import in_parallel
 
 
 class Dialect(NamedTuple):
@@ -33,7 +33,7 @@ def write_csv(stream: IO[bytes], blocks: Iterator[pa.RecordBatch], dialect: Dial
     names = unique(name for field in first.schema for name in _column_names(field))
     header = [pa.record_batch([[name] for name in names], names)] * dialect.header
     guards = 0
-    for lines, count in in_parallel(lambda block: _csv_lines(block, dialect), itertools.chain(header, [first], blocks)):
+    for lines, count in in_order(lambda block: _csv_lines(block, dialect), itertools.chain(header, [first], blocks)):
         stream.write(lines)
         guards += count
     return guards
@@ -47,7 +47,7 @@ def write_json_lines(stream: IO[bytes], blocks: Iterator[pa.RecordBatch]) -> Non
         parts = itertools.chain.from_iterable(zip(keys, map(as_json, block.columns), strict=True))
         return text_bytes(pc.binary_join_element_wise(*parts, "}\n", ""))
 
-    for text in in_parallel(lines, blocks):
+    for text in in_order(lines, blocks):
         stream.write(text)
 
 
