@@ -1,0 +1,68 @@
+"""An epoch of the two-task example beside Lightning with CombinedLoader, and the share of a step that routing takes."""
+
+import json
+import time
+
+from tests.benchmarks.training import steady
+from tests.support import SHARED, read_csv
+
+EXAMPLE = SHARED / "examples/two_tasks.yaml"
+
+
+def run(bench, epochs=5):
+    bench.streamrun(
+        "train", EXAMPLE, "training.device=cpu", f"training.epochs={epochs}", "--run-dir", run := bench.fresh()
+    )
+    ours = steady([float(row["seconds"]) for row in read_csv(run / "metrics.csv") if row["split"] == "train"])
+    printed = bench.python("-m", "tests.benchmarks.multi_task_peer", SHARED / "data", epochs).stdout
+    theirs = steady(json.loads(printed.splitlines()[-1]))
+    bench.compare("two_tasks, cpu: an epoch", ours, "Lightning with CombinedLoader", theirs, 2.5)
+    share = float(bench.python("-m", "tests.benchmarks.multi_task").stdout)
+    bench.report("two_tasks, cpu: routing's share of a step", 100 * share, "%", at_most=5)
+
+
+def routing_share():
+    """Routing is what is left of a step when every component returns a stored answer: finding each stream's rows,
+    cutting the inputs, and the backward pass through those cuts."""
+    import torch
+
+    from streamrun.engine.machine import torch_settings
+    from streamrun.engine.ranks import Ranks
+    from streamrun.runs.assembly import assemble
+    from streamrun.runs.setup import prepare
+
+    setup = prepare(EXAMPLE, ["training.device=cpu"])
+    with torch_settings(setup.experiment.training, setup.graph.device):
+        loop = assemble(setup, Ranks()).loop
+        store, program, epoch = loop.store, loop.step.program, loop.plan.epoch(0)
+        batches = [epoch[index] for index in range(len(epoch))]
+        step = min(_seconds(lambda batch: loop.step([store.feed(batch)]), batches) for _ in range(3))
+
+        stored = store.streams(*store.feed(batches[0]))
+        answers, inputs = program.run(dict(stored), batches[0].counts).streams, []
+        for node in program.nodes:
+            node.call = lambda *values, answer=answers[node.name]: (inputs.extend(values), answer)[1]
+
+        def route(batch):
+            inputs.clear()
+            for name in stored:
+                store._index(name, batch.counts, torch.from_numpy(batch.positions))
+            routes = program.run(dict(stored), batch.counts)
+            for node in loop.step.tally.nodes.values():
+                routes.shared_rows(node.sources, node.cover)
+            for cut in inputs:
+                if type(backward := getattr(cut, "grad_fn", None)).__name__.startswith("Slice"):
+                    backward(cut.detach())
+
+        return min(_seconds(route, batches) for _ in range(3)) / step
+
+
+def _seconds(function, batches):
+    started = time.perf_counter()
+    for batch in batches:
+        function(batch)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    print(routing_share())
