@@ -12,7 +12,7 @@ from streamrun.config.tree import shown
 from streamrun.data.files import open_bytes
 from streamrun.errors import Mistake, Problem
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**21
 MAX_RECORD_BYTES = 2**31  # protobuf's own limit
 
 _HEADER, _FOOTER = 12, 4
