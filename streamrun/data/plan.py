@@ -13,7 +13,7 @@ from streamrun.data.splits import generator
 from streamrun.errors import Mistake, Problem
 
 LENGTH_WINDOW = 50  # batches whose rows are sorted by length together
-MAX_EPOCH_ROWS = 2**31
+MAX_EPOCH_ROWS = 2**28  # or a few times the data, if that is more: an epoch's order is held in memory
 
 
 class Batch(NamedTuple):
@@ -54,8 +54,11 @@ class Plan:
             for name, part in rows.items()
         ]
         sizes = [sampler.size for sampler in self.samplers]
-        if settings.repeat > 1 and settings.repeat * sum(sizes) > MAX_EPOCH_ROWS:
-            raise _mistake("repeat", f"makes an epoch of over {MAX_EPOCH_ROWS:,} rows. Raise training.epochs instead.")
+        most = max(MAX_EPOCH_ROWS, 4 * sum(sizes))
+        if settings.repeat * sum(sizes) > most:
+            raise _mistake("repeat", f"makes an epoch of over {most:,} rows. Raise training.epochs instead.")
+        if len(sizes) > 1 and settings.rows_per_batch > most:
+            raise _mistake("batch_size", f"is far more than the {sum(sizes):,} training rows.")
         self.starts = np.cumsum([0, *sizes])
         self.mixing = Mixing(self.names, sizes, settings, seed)
         for index, sampler in enumerate(self.samplers):
@@ -65,7 +68,7 @@ class Plan:
                 raise _mistake("drop_last", f"leaves no batch: '{sampler.name}' has fewer rows than batch_size.")
         whole = self.mixing.batches()
         self.length = min(whole, settings.limit or whole)  # of every epoch, in batches
-        if self.length * settings.rows_per_batch > max(MAX_EPOCH_ROWS, 2 * sum(sizes)) and not self.mixing.once:
+        if self.length * settings.rows_per_batch > most and not self.mixing.once:
             raise _mistake("mix", f"makes an epoch of {self.length:,} batches. Set training.limit, or epoch: shortest.")
         self._whole_passes = self.mixing.once and self.length == whole
         self._carried = [np.zeros(len(sizes), np.int64)]  # for each epoch so far, the tickets used before it

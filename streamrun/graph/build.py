@@ -68,13 +68,10 @@ class _Builder:
         tensors = (
             node.sources if node.role not in (ENCODER, EXPORTER) else [s for s in node.sources if not column_of(s)]
         )
-        for stream in (*tensors, *node.sized_by.values(), *filter(None, [node.mask])):
+        for stream in (*tensors, *node.sized_by.values()):
             self._require(node, stream)
-        if node.mask and Port("bool", "").sizes(self.specs[node.mask]) is None:
-            message = (
-                f"needs true or false for each row, and '{node.mask}' is {self.specs[node.mask]}. 'mask' makes that."
-            )
-            raise Mistake(node.problem(message, "when"))
+        if node.mask:
+            self._require_mask(node, node.mask)
         if node.role not in (ENCODER, EXPORTER):
             self._check_ports(node)
         # A seed for each component: adding or removing one leaves the others' first weights alone.
@@ -106,6 +103,15 @@ class _Builder:
         node = Node(stream, user.tree, Common(), Declaration("column", encoding.AsTensor), role=ENCODER)
         node.inputs, node.sources, node.cover = {"column": [stream]}, [stream], self.graph.covers[stream]
         self.add(node)
+
+    def _require_mask(self, user: Node, mask: str) -> None:
+        if not column_of(mask):
+            self._require(user, mask)
+        spec = self.graph.column_spec(mask) if column_of(mask) else self.specs[mask]
+        if Port("bool", "").sizes(spec) is None:
+            message = f"needs true or false for each row, and '{column_of(mask) or mask}' is {spec}. 'mask' makes that."
+            raise Mistake(user.problem(message, "when"))
+        self._require(user, mask)
 
     def _check_ports(self, node: Node) -> None:
         problems, bound = Problems(), Bound()

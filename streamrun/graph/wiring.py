@@ -154,7 +154,10 @@ class Wiring:
         return order
 
     def _cover(self, node: Node) -> Cover:
-        only = [name for name in node.common.only or () if name != "all" or name in self.datasets]
+        if (only := node.common.only) == []:
+            raise Mistake(node.problem("names no data set, so it would never run.", "only"))
+        if only and not set(only) <= set(self.datasets):  # what is left over is 'all'
+            only = None
         asked = Cover(frozenset(map(self.datasets.index, only))) if only else self.everywhere
         covers = [self.cover_of(stream) for stream in node.sources]
         if node.declaration.covers_any:

@@ -66,6 +66,13 @@ def data_notes(stores: dict[str, Store]) -> list[str]:
     return [*(note for source in sources for note in source.notes), *of_cells, *of_frozen]
 
 
+def _require_rows_for_losses(train: Store) -> None:
+    for node in train.graph.having(LOSS):
+        for mask in sorted(node.cover.masks & train.stored.keys()):
+            if node.common.loss_weight != 0 and not train.stored[mask].values.any():
+                raise Mistake(node.problem(f"would never run: the mask '{mask}' is true for no training row."))
+
+
 def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
     """`to_check` spares running frozen components over all rows, which only speeds up training."""
     experiment, graph, problems = setup.experiment, setup.graph, Problems()
@@ -76,6 +83,7 @@ def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
     stores = plan = optimizer = None
     with problems.collect():
         stores = encode_splits(setup)
+        _require_rows_for_losses(stores["train"])
         plan = plan_for(setup, stores["train"])
     with problems.collect(experiment.place("pipeline"), "pipeline"):
         groups = (objective := Objective(graph)).weight_groups()

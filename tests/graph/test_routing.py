@@ -203,6 +203,16 @@ def test_a_loss_weight_follows_its_schedule_and_stopping_waits_for_it(project, t
         assert [row["split"] for row in read_csv(run / "metrics.csv")].count("train") == epochs
 
 
+def test_a_run_with_a_moving_mix_and_a_learned_weight_resumes_exactly(project, two_tasks):
+    mix = "training.mix={mode: drawn, epoch: shortest, weights: {big: {start: 1, end: 3, steps: 9}, small: 3}}"
+    overrides = [mix, "training.balance=kind", "pipeline.sign_loss.loss_weight=learned"]
+    runs = [project.train(two_tasks, *overrides, f"training.epochs={epochs}") for epochs in (4, 2)]
+    project.run("train", "--resume", runs[1], "training.epochs=4")
+    torch.testing.assert_close(
+        *(checkpoints.read(run / "checkpoints/last.safetensors")[0] for run in runs), rtol=0, atol=0
+    )
+
+
 def test_a_score_is_broken_down_by_data_set_or_by_column(project, two_tasks):
     parts = added(
         "y={type: numbers, inputs: amount}",
@@ -324,6 +334,12 @@ def test_masks_that_overlap_in_a_join_end_the_run(project, two_tasks):
         ("pipeline.sign.only=bgi", "no data set is named 'bgi'. Did you mean 'big'?"),
         ("pipeline.sign.only=all", "'small' has no column 'kind'. Set only: [big]."),
         ("pipeline.sign_loss.inputs=[shade_head, sign]", "share no data set"),
+        ("pipeline.sign_loss.when=kind", "'kind' is text. 'mask' makes that."),
+        ("pipeline.sign.only=[]", "names no data set"),
+        ("pipeline.sign.only=[all, big]", "'small' has no column 'kind'"),
+        ("pipeline={m: {type: mask, inputs: a, at_least: 99}, sign_loss: {when: m}}", "true for no training row"),
+        ("training.batch_size=1e12", "is far more than the 110 training rows"),
+        ("training.mix={mode: drawn, weights: {big: 1e-9, small: 1}}", "Set training.limit"),
         ("pipeline.sign_loss.when=shared", "needs true or false for each row"),
         ("pipeline.sign_loss.loss_weight={start: -1, end: 1, steps: 5}", "should stay at 0 or above"),
         ("pipeline.m={type: mask, inputs: kind, values: yess, only: big}", "Did you mean 'yes'?"),
