@@ -2,8 +2,9 @@
 
 import io
 import json
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -45,7 +46,7 @@ def _held(make: Make) -> Bundle:
 
 def _mapped(kind: str, key: str, make: Make) -> Bundle:
     def fill(entry: Path) -> None:
-        with ExitStack() as files:
+        with ExitStack() as files, _written_through(entry):
             facts = make(lambda name: files.enter_context((entry / name).open("wb")))
         sizes = {file.name: file.stat().st_size for file in entry.iterdir()}
         (entry / "facts.json").write_text(json.dumps({"facts": facts, "sizes": sizes}))
@@ -57,6 +58,24 @@ def _mapped(kind: str, key: str, make: Make) -> Bundle:
             return Bundle(saved["facts"], {name: _map(entry / name, size) for name, size in saved["sizes"].items()})
         cache.remove(entry)
     raise Failure(f"cannot read back what was written to the cache in {cache.folder()}.")
+
+
+@contextmanager
+def _written_through(entry: Path) -> Iterator[None]:
+    """Has the disk work while the cores do, which leaves little to wait for at the end."""
+    finished = threading.Event()
+
+    def sync() -> None:
+        while not finished.wait(0.5):
+            with suppress(OSError):  # the writer meets it too
+                cache.sync(entry)
+
+    (thread := threading.Thread(target=sync)).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 def _map(file: Path, size: int) -> np.ndarray:

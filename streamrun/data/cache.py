@@ -84,7 +84,7 @@ def entry(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
                 _make_room()
                 partial.mkdir()
                 fill(partial)
-                _sync(partial)
+                sync(partial)
                 partial.rename(final)
     except OSError as error:
         if not final.is_dir():  # where there are no locks, another run may have been quicker
@@ -145,7 +145,7 @@ def _alone(final: Path) -> Iterator[bool]:
             lock.unlink(missing_ok=True)
 
 
-def _sync(partial: Path) -> None:
+def sync(partial: Path) -> None:
     """Otherwise a power cut could leave zeros under the final name."""
     files = [file for file in partial.rglob("*") if file.is_file()]
     if len(files) > 100 and hasattr(os, "sync"):
