@@ -19,6 +19,7 @@ from streamrun.errors import Mistake, Problem
 
 CHUNK_BYTES = 2**25
 CHUNK_ROWS = 2**17
+DENSE_FROM_ROWS = 2**12
 
 Result = TypeVar("Result")
 
@@ -78,15 +79,10 @@ class Column:
         """The elements of all cells as float64, NaN where missing, shaped (rows or sequence items, *fixed axes)."""
         name, rows = self.parts[0]
         spelling = rows.source.reading.missing, rows.source.decimal_mark(name)
-        if (
-            not self.parts[1:]
-            and cells.is_text(self.type)
-            and 0 < len(stretch := _stretch(rows, name)) < 1.5 * rows.size
-        ):
-            # Parsing a few cells too many is quicker than picking text. A bad one may not be ours, though.
-            with suppress(cells.BadCell):
-                parsed = np.concatenate([cells.as_numbers(chunk, *spelling) for chunk in stretch.chunks])
-                return parsed if len(parsed) == rows.size else parsed.take(rows.numbers - rows.numbers[0])
+        is_dense = rows.size >= DENSE_FROM_ROWS and rows.numbers[-1] - rows.numbers[0] < 4 * rows.size
+        if rows.source.is_large and is_dense and not self.parts[1:] and cells.is_text(self.type):
+            with suppress(cells.BadCell):  # which may lie in a row that is not ours
+                return rows.source.parsed.take(name, rows.numbers, lambda text: cells.as_numbers(text, *spelling))
         try:
             values = cells.as_numbers(leaves(self.raw()), *spelling)
         except cells.BadCell as bad:
@@ -129,23 +125,19 @@ class Column:
 
 
 def take(rows: Rows, column: str) -> pa.Array:
-    stretch = _stretch(rows, column)
+    # Slicing first keeps the cost to the stretch of the table that the rows lie in.
+    first, last = (int(rows.numbers[0]), int(rows.numbers[-1])) if rows.size else (0, -1)
+    stretch = rows.source.table.column(column).slice(first, last + 1 - first)
     if len(stretch) == rows.size:
         return whole(stretch)
     chosen = np.zeros(len(stretch), bool)
-    chosen[rows.numbers.astype(np.intp) - rows.numbers[0]] = True
+    chosen[rows.numbers.astype(np.intp) - first] = True
     if not shape_of(stretch.type)[0]:
         return whole(stretch.filter(chosen))
     masks = np.split(chosen, np.cumsum([len(chunk) for chunk in stretch.chunks])[:-1])
     return whole(
         pa.chunked_array([whole(c).filter(m) for c, m in zip(stretch.chunks, masks, strict=True)], stretch.type)
     )
-
-
-def _stretch(rows: Rows, column: str) -> pa.ChunkedArray:
-    """From the first of the rows to the last, which keeps the cost to the part of the table that they lie in."""
-    first, last = (int(rows.numbers[0]), int(rows.numbers[-1])) if rows.size else (0, -1)
-    return rows.source.table.column(column).slice(first, last + 1 - first)
 
 
 def chunks_of(rows: Rows, columns: Sequence[str], most: int = CHUNK_ROWS) -> Iterator[Rows]:

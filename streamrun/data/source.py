@@ -22,6 +22,7 @@ from streamrun.data.files import expand, is_pattern, is_stream, spooled
 from streamrun.data.fingerprints import fingerprint, fingerprint_options, marks_of
 from streamrun.data.joining import joined
 from streamrun.data.parallel import in_order
+from streamrun.data.parsed import Parsed
 from streamrun.data.readers.headers import matched
 from streamrun.data.versions import code_version
 from streamrun.errors import Mistake, Problem
@@ -63,6 +64,10 @@ class Source:
         outside = fingerprint_options(reading.parameters.values())
         version = code_version(type(reading.reader))
         return key_of(version, names, self.fingerprints, reading.options, outside, sorted(self.wanted))
+
+    @cached_property
+    def parsed(self) -> Parsed:
+        return Parsed(self.table)
 
     def locate(self, row: int, column: str | None = None) -> tuple[Path, int]:
         """The file that holds a cell, and the cell's row within that file."""

@@ -10,6 +10,8 @@ from streamrun.config.layers import COMMAND_LINE, Overrides
 from streamrun.config.tree import Origin, from_python, shown
 from streamrun.data.dataset import Dataset, Rows
 from streamrun.data.declaration import declare_split
+from streamrun.data.downloads import is_url
+from streamrun.data.files import base_name
 from streamrun.data.source import Source
 from streamrun.engine.machine import torch_settings
 from streamrun.engine.tables import Table
@@ -52,7 +54,8 @@ class Streaming:
     def inputs(self, split: str | None, data: Sequence[str] = (), dataset: str | None = None) -> dict[str, SplitRows]:
         """The rows to export, by the label that their files get."""
         if data:
-            label = Path(data[0].rpartition("=")[2]).name.partition(".")[0]
+            file = _column_and_file(data[0])[1]
+            label = "stdin" if file == "-" else base_name(file).partition(".")[0]
             return {f"data-{label}": self.new_rows(data, dataset)}
         splits = [split] if split else self.setup.splits[-1:] if self.streams else list(exporters_by_split(self.setup))
         return {name: self.run.rows(name, self.listener) if self.run else self.setup.rows(name) for name in splits}
@@ -75,7 +78,7 @@ class Streaming:
         like = self.dataset_named(dataset_name)
         by_column: dict[str, list[str]] = {}
         for entry in data:
-            column, _, file = ("", "", entry) if "=" not in entry or Path(entry).exists() else entry.partition("=")
+            column, file = _column_and_file(entry)
             by_column.setdefault(column, []).append(file)
         if "" in by_column and len(by_column) > 1:
             raise Mistake("give --data as FILE or as COLUMN=FILE, not as both.")
@@ -129,6 +132,11 @@ class Streaming:
         if not stream.startswith(COLUMN) and stream not in self.graph.specs:
             raise Mistake(f"'{name}' is not a stream of rows.{suggest(name, self.graph.specs)}")
         return stream
+
+
+def _column_and_file(entry: str) -> tuple[str, str]:
+    column, _, file = entry.partition("=")
+    return ("", entry) if "=" not in entry or is_url(entry) or Path(entry).exists() else (column, file)
 
 
 def files_read(setup: Setup, inputs: dict[str, SplitRows]) -> set[Path]:

@@ -184,6 +184,7 @@ def test_a_url_is_downloaded_once_and_saved_with_its_hash(project, server):
         f"{name}/in/table.csv"
     ]
     assert project.scores(project.train(run / "config.yaml")) == project.scores(project.train("config.yaml"))
+    assert "data-table.csv" in project.run("export-streams", run, "--data", f"{name}/in/table.csv").stdout
     assert len(server.requests) == 1
 
 
