@@ -81,11 +81,11 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _product(gradient, weight.t()) if needs[0] else None,
-            _product(gradient.t(), x.t()) if needs[1] else None,
-            gradient.sum(0) if needs[2] else None,
-        )
+        of_weight = None
+        if needs[1]:  # the first argument is copied, so that is the narrower one
+            widens = weight.shape[0] > weight.shape[1]
+            of_weight = _product(x.t(), gradient.t()).t() if widens else _product(gradient.t(), x.t())
+        return _product(gradient, weight.t()) if needs[0] else None, of_weight, gradient.sum(0) if needs[2] else None
 
 
 def flag_non_finite(tensors: list[Tensor], flag: Tensor, one: Tensor) -> None:

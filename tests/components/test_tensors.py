@@ -46,7 +46,7 @@ def test_a_vector_is_repeated_beside_a_sequence():
     assert Concat([Spec("float", (None, 1)), Spec("float", (1,))])(steps, vector)[1].tolist() == [[0, 2]] * 3
 
 
-@pytest.mark.parametrize("shape", [(64, 784), (8, 16, 300)])
+@pytest.mark.parametrize("shape", [(64, 784), (8, 64, 100)])
 def test_the_fast_matrix_product_equals_torchs(shape):
     inputs = [torch.randn(size, requires_grad=True) for size in (shape, (128, shape[-1]), (128,))]
     fast, plain = kernels.linear(*inputs), torch.nn.functional.linear(*inputs)
