@@ -110,14 +110,18 @@ def test_scaling_comes_along_and_columns_cannot_swap(project):
     run = project.train(config, "pipeline.logits.load=run1")
     ours, theirs = (project.streams(each, "features", "--data", "table.csv") for each in (run, donor))
     assert ours == theirs != project.streams(project.train(config), "features", "--data", "table.csv")
-    swapped = project.refused("validate", config, "pipeline.logits.load=run1", "pipeline.features.inputs.numeric=[b, a]")
+    swapped = project.refused(
+        "validate", config, "pipeline.logits.load=run1", "pipeline.features.inputs.numeric=[b, a]"
+    )
     assert "needs its columns as 'features' of run1 had them: numeric: [a, b]" in swapped
 
 
 def test_frozen_weights_stand_still_and_a_component_has_its_own_rate(project, donor):
     def moved(*overrides):
         loads = ["pipeline.embedded.load=run1", "pipeline.logits.load=run1"]
-        run = project.train("text.yaml", *loads, "training.epochs=1", "training.optimizer={type: sgd, lr: 0.1}", *overrides)
+        run = project.train(
+            "text.yaml", *loads, "training.epochs=1", "training.optimizer={type: sgd, lr: 0.1}", *overrides
+        )
         return {key: weight - weights(donor, "best")[key] for key, weight in weights(run).items()}
 
     plain, frozen, faster = moved(), moved("pipeline.embedded.freeze=true"), moved("pipeline.embedded.lr=0.3")

@@ -217,7 +217,9 @@ def test_smaller_accumulated_batches_go_on_with_the_same_rows(project, config, s
     run = stopped(6, "pipeline.hidden.dropout=0")
     project.run("train", "--resume", run, "training.batch_size=8", "training.accumulate=2")
     whole = project.train(config, "pipeline.hidden.dropout=0")
-    torch.testing.assert_close(*({k: w for k, w in weights(each).items() if k != "trap.steps"} for each in (run, whole)))
+    torch.testing.assert_close(
+        *({k: w for k, w in weights(each).items() if k != "trap.steps"} for each in (run, whole))
+    )
     assert [row["rows"] for row in read_csv(run / "metrics.csv")] == [
         row["rows"] for row in read_csv(whole / "metrics.csv")
     ]
