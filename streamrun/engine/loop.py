@@ -83,6 +83,7 @@ class Loop:
                 self._do_duties(observer, losses, len(epoch), saves=bool(wish))
                 if wish > SAVE:
                     return wish
+            del epoch  # two plans of many rows need not be in memory at once
         return 0
 
     def _train_until(self, last_step: int, epoch: Epoch, take_step: Stepper) -> tuple[dict[str, Loss], int]:
@@ -92,6 +93,7 @@ class Loop:
             batches = [epoch[index] for index in range(now.batch, min(now.batch + accumulate, length))]
             self.schedule.prepare(now.step, now.epoch, self.standing.history)
             self.step.objective.prepare(now.step, now.epoch + now.batch / length)
+            self.store.prefetch(epoch.positions, now.rows)
             losses = self._train_on(batches, take_step, now.step + 1)
             now.step += 1
             for batch in batches:
@@ -134,8 +136,11 @@ class Loop:
             now.epoch, now.epoch_start, now.batch, now.rows, now.seconds = number, now.step, 0, 0, 0.0
             self.step.tally.clear()
         if saves or judges or self.is_due(training.checkpoint_every):
-            require_finite(self.graph, f"Step {now.step:,}")
-            observer.save(self.state(), scores if judges else None, is_best)
+            self._save(observer, scores if judges else None, is_best)
+
+    def _save(self, observer: Observer, scores: Scores | None, is_best: bool) -> None:
+        require_finite(self.graph, f"Step {self.progress.step:,}")
+        observer.save(self.state(), scores, is_best)
 
     def is_due(self, every: int | None) -> bool:
         return every is not None and self.progress.step % every == 0

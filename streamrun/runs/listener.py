@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # commands that need no torch print through listeners too
     from streamrun.engine.loop import Progress
     from streamrun.engine.tally import Scores
+    from streamrun.runs.assembly import Assembly
     from streamrun.runs.directory import RunDirectory
     from streamrun.runs.setup import Setup
 
@@ -19,6 +20,9 @@ class Listener:
 
     def opened(self, directory: RunDirectory, setup: Setup, step: int) -> None:
         """The run directory is ready. Training goes on after `step`, and what was logged past it will come again."""
+
+    def assembled(self, assembly: Assembly) -> None:
+        """All that training needs is ready, and no step has been taken."""
 
     def training(self, progress: Progress, total_steps: int) -> None:
         """Training starts. `progress` is kept up to date, and may be read from another thread."""

@@ -197,6 +197,7 @@ class _Job:
                 if self.last:
                     recorder.keeper.repair(*self.last)
                 self.last = None
+                listener.assembled(assembly)
                 listener.training(loop.progress, assembly.total_steps)
                 try:
                     self._train(loop, recorder)

@@ -20,7 +20,8 @@ def run(bench, overrides=(), repeats=3):
     work = "MNIST convnet, an epoch on two ranks of one thread"
     if (os.cpu_count() or 1) < 2:
         return bench.not_run(work, "it needs two cores")
-    settings = ["training.epochs=1", "training.threads=1", "training.device=cpu", *overrides[1:]]
+    settings = ["training.epochs=1", "training.threads=1", "training.device=cpu"]
+    settings = list({setting.partition("=")[0]: setting for setting in (*settings, *overrides)}.values())
 
     def seconds(ranks):
         folder = bench.fresh()

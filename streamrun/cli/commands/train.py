@@ -17,7 +17,8 @@ from streamrun.cli.shared import existing, load_libraries, printable
 @click.option(
     "--devices", type=click.IntRange(1, 256), default=1, help="Share each batch among so many GPUs or CPU processes."
 )
-def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devices: int) -> None:
+@click.option("--profile", is_flag=True, help="Say where the time goes, and write a Chrome trace.")
+def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devices: int, profile: bool) -> None:
     """Train, then score the test split and run the exporters."""
     if run and (run_dir or (words and "=" not in words[0])):
         raise click.UsageError("--resume takes no CONFIG and no --run-dir: the run has its own.")
@@ -27,14 +28,22 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
     if not run and source.is_dir():
         raise click.UsageError(f"{source} is a directory. To continue a run, give --resume {source}.")
     load_libraries()
-    from streamrun.cli.display import display
+    from streamrun.cli.display import display, print_table
     from streamrun.engine.ranks import Ranks, launched_size
     from streamrun.runs.training import resume, train
 
+    listener = display()
+    if profile:
+        from streamrun.runs.listener import together
+        from streamrun.runs.profile import HEADER, Profile
+
+        if devices > 1 or launched_size() > 1:
+            raise click.UsageError("--profile times one rank. Leave out --devices or torchrun.")
+        listener = together(listener, timing := Profile())
     if run:
-        job = functools.partial(resume, run, words, display())
+        job = functools.partial(resume, run, words, listener)
     else:
-        job = functools.partial(train, source, words[1:], run_dir, display())
+        job = functools.partial(train, source, words[1:], run_dir, listener)
     if devices == 1:
         with Ranks.of_launcher() as ranks:
             outcome = job(ranks=ranks)
@@ -48,3 +57,7 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
         )
     for line in outcome.summary:
         click.echo(printable(line))
+    if profile:
+        click.echo()
+        print_table(HEADER, timing.rows())
+        click.echo(printable("\n".join(timing.notes())))
