@@ -113,7 +113,7 @@ class Plan:
     def _rows(self, index: int, epoch: int, counts: np.ndarray, within: np.ndarray) -> np.ndarray:
         sampler, needed = self.samplers[index], int(counts.sum())
         if sampler.traits.rows_per_class:
-            return sampler.by_class(epoch, np.count_nonzero(counts), self.mixing.quotas[index])
+            return sampler.by_class(epoch, int(np.count_nonzero(counts)), self.mixing.quotas[index])
         if self._starts_afresh(needed, sampler.size):
             tickets = sampler.passes(epoch, needed, self.mixing.kept(index))
         else:
