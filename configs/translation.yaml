@@ -32,8 +32,9 @@ pipeline:
   translations: {type: export, inputs: [english, french, translation]}
 
 training:
-  epochs: 20
+  epochs: 12
   batch_size: 64
+  similar_lengths: true
   optimizer: {type: adamw, lr: 6e-3, weight_decay: 0.1}
   schedule: {type: linear}
   warmup: 100

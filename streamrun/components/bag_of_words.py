@@ -20,8 +20,6 @@ class BagOfWords:
     weighting: `tfidf` is scikit-learn's: counts times the smoothed inverse document frequency, scaled to length 1.
     """
 
-    fitted: dict[str, Any]
-
     def __init__(
         self,
         column: Spec,
@@ -42,10 +40,18 @@ class BagOfWords:
         }
         self.tokens, self.weighting = Tokens(**splitting), weighting
 
+    @property
+    def fitted(self) -> dict[str, Any]:
+        return self.tokens.fitted
+
+    @fitted.setter
+    def fitted(self, fitted: dict[str, Any]) -> None:
+        self.tokens.fitted = fitted
+
     def fit(self, column: Column) -> dict[str, Any]:
         self.fitted = dict(self.tokens.fit(column))
         if self.weighting == "tfidf":
-            rows_with = sum(np.bincount(self._counted(chunk)[1], minlength=self._width) for chunk in column.chunks())
+            rows_with = sum(np.bincount(ids, minlength=self._width) for _, ids, _ in column.map(self._counted))
             self.fitted["idf"] = (np.log((1 + len(column)) / (1 + rows_with)) + 1).tolist()
         return self.fitted
 
@@ -72,7 +78,6 @@ class BagOfWords:
 
     def _counted(self, column: Column) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Row, id and count of each known token that a row holds."""
-        self.tokens.fitted = self.fitted
         ids, lengths = self.tokens.encode(column)
         keys = np.repeat(np.arange(len(lengths)), lengths) * self._width + ids - 1
         found, counts = np.unique(keys[ids > 0], return_counts=True)

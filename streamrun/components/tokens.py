@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import numpy as np
@@ -13,12 +13,14 @@ from pydantic import Field
 from streamrun.data import tokenising
 from streamrun.data.tokenising import BLANK_TOKEN, END_TOKEN, MARKS, START_TOKEN, UNKNOWN_TOKEN, Pieces
 from streamrun.data.word_lists import read_words
-from streamrun.graph import Column, Count, FilePath, Mistake, OneOrMore, Ragged, Spec
+from streamrun.graph import Column, Count, FilePath, Mistake, OneOrMore, Padded, Ragged, Spec
 
 __all__ = ["Tokens"]
 
 Ngrams = OneOrMore[Annotated[Count, Field(le=32)]]
 Punctuation = Literal["own", "attached", "dropped"]
+
+_PORTION_BYTES = 2**20  # n-grams take a hundred times the room of their text while they are made
 
 
 class Tokens:
@@ -61,21 +63,13 @@ class Tokens:
     ) -> None:
         if len(column.shape) > 1:
             raise Mistake(f"needs a text or a list of tokens in each cell, and gets {column}.")
-        counted = {"min_count": min_count > 1, "max_vocabulary": max_vocabulary}
-        of_words = {"stop_words": stop_words, "punctuation": punctuation == "attached"}
-        listed = {"ngrams": ngrams != [1], "vocabulary": vocabulary, "spell": spell}
-        for applies, reason, options in [
-            (vocabulary, "the vocabulary comes from a file", {"min_count": min_count > 1}),
-            (unit != "words", f"the unit is {unit}", of_words | {"spell": spell}),
-            (unit == "bytes", "the unit is bytes", counted | listed),
-            (
-                column.shape and unit == "words",
-                "the cells are already split",
-                {"punctuation": punctuation == "attached"},
-            ),
-        ]:
-            for name in (name for name, given in options.items() if applies and given):
-                raise Mistake(f"'{name}' has no effect, since {reason}.")
+        counting = {"min_count": min_count > 1}
+        splitting = {"punctuation": punctuation == "attached"}
+        listing = {"max_vocabulary": max_vocabulary, "vocabulary": vocabulary, "ngrams": ngrams != [1]}
+        _refuse_idle(vocabulary, "the vocabulary comes from a file", **counting)
+        _refuse_idle(column.shape, "the cells are already split", **splitting)
+        _refuse_idle(unit != "words", f"the unit is {unit}", stop_words=stop_words, spell=spell, **splitting)
+        _refuse_idle(unit == "bytes", "the unit is bytes", **counting, **listing)
         if not ngrams:
             raise Mistake("'ngrams' needs at least one length.")
         if max_length and max_length <= start + end:
@@ -93,6 +87,8 @@ class Tokens:
         """What files hold is kept too, so that a run needs none of them later."""
         stop_words = self.stop_words or []
         stopped = self._normalised(stop_words if isinstance(stop_words, list) else read_words(stop_words))
+        if self.stop_words and not stopped:
+            raise Mistake(f"{self.stop_words} holds no stop words.")
         if self.unit == "bytes":
             known = [chr(byte) for byte in range(256)]
         elif self.file:
@@ -102,13 +98,7 @@ class Tokens:
         return {"tokens": known, "stop_words": stopped}
 
     def encode(self, column: Column) -> Ragged:
-        if self.unit == "bytes":
-            data, lengths = tokenising.utf8_bytes(self._text(column))
-            lengths = Pieces(data, lengths).regrouped(_items(column)).lengths
-            ids = data.astype(np.int64) + len(self.marks)
-        else:
-            tokens, lengths = self._split(column, self.fitted["stop_words"])
-            ids = self._spelt(tokens) if self.spell else self._ids(tokens)
+        ids, lengths = map(np.concatenate, zip(*itertools.starmap(self._encoded, self._portions(column)), strict=True))
         if self.room and (too_long := lengths > self.room).any():
             column.note(too_long.sum(), "longer than max_length, and cut")
             ids, lengths = ids[tokenising.positions(lengths) < self.room], np.minimum(lengths, self.room)
@@ -118,6 +108,9 @@ class Tokens:
             ids = np.insert(ids, np.cumsum(lengths + self.start), self.marks.index(END_TOKEN), axis=0)
         return Ragged(ids, lengths + self.start + self.end)
 
+    def expand(self, stored: Padded) -> Padded:
+        return Padded(stored.values.long(), stored.lengths)
+
     def describe(self, spec: Spec) -> Spec:
         return spec.but(vocabulary=(*self.marks, *self.fitted["tokens"]), spacing=self.spacing)
 
@@ -126,14 +119,30 @@ class Tokens:
             pa.array(list(tokens), pa.string()), self.lowercase, self.strip_accents
         ).to_pylist()
 
-    def _text(self, column: Column) -> pa.Array:
-        text = tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents)
+    def _portions(self, column: Column) -> Iterator[tuple[pa.Array, np.ndarray | None]]:
+        """A few rows' text at a time and, where cells are lists, how many items each has."""
+        text, items = (
+            tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents),
+            _items(column),
+        )
         if self.punctuation == "dropped":
-            return tokenising.without_punctuation(text, " " if self.unit == "words" and not column.shape else "")
-        return text
+            text = tokenising.without_punctuation(text, " " if self.unit == "words" and items is None else "")
+        rows, first = max(1, len(column) * _PORTION_BYTES // max(1, text.nbytes)), 0
+        for start in range(0, max(1, len(column)), rows):
+            own = None if items is None else items[start : start + rows]
+            count = rows if own is None else int(own.sum())
+            yield text.slice(first, count), own
+            first += count
 
-    def _split(self, column: Column, stop_words: list[str]) -> Pieces:
-        text, items = self._text(column), _items(column)
+    def _encoded(self, text: pa.Array, items: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        if self.unit == "bytes":
+            data, lengths = Pieces(*tokenising.utf8_bytes(text)).regrouped(items)
+            return data.astype(np.int16) + len(self.marks), lengths
+        tokens, lengths = self._split(text, items, self.fitted["stop_words"])
+        is_small = len(self.marks) + len(self.fitted["tokens"]) <= 2**15
+        return (self._spelt if self.spell else self._ids)(tokens).astype(np.int16 if is_small else np.int32), lengths
+
+    def _split(self, text: pa.Array, items: np.ndarray | None, stop_words: list[str]) -> Pieces:
         if self.unit == "characters":
             pieces = tokenising.characters(text).regrouped(items)
         elif items is None:
@@ -160,14 +169,20 @@ class Tokens:
         return list(dict.fromkeys([*known, " ", "\n"])) if self.unit == "characters" or self.spell else known
 
     def _counts(self, column: Column, stop_words: list[str]) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for chunk in column.chunks():
-            pieces = self._split(chunk, stop_words)
-            if self.room:  # a token that is always cut off would never be trained
-                pieces = pieces.kept(tokenising.positions(pieces.lengths) < self.room)
-            found = (tokenising.characters(pieces.tokens) if self.spell else pieces).tokens.value_counts()
-            counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
-        return counts
+        def count(chunk: Column) -> Counter[str]:
+            counts: Counter[str] = Counter()
+            for text, items in self._portions(chunk):
+                pieces = self._split(text, items, stop_words)
+                if self.room:  # a token that is always cut off would never be trained
+                    pieces = pieces.kept(tokenising.positions(pieces.lengths) < self.room)
+                found = (tokenising.characters(pieces.tokens) if self.spell else pieces).tokens.value_counts()
+                counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+            return counts
+
+        total: Counter[str] = Counter()
+        for counts in column.map(count):
+            total.update(counts)
+        return total
 
     def _frequent(self, column: Column, stop_words: list[str]) -> list[str]:
         counts = self._counts(column, stop_words)
@@ -190,6 +205,11 @@ class Tokens:
         ids = np.full((len(sizes), self.spell), self.marks.index(BLANK_TOKEN))
         ids[np.arange(self.spell) < sizes[:, None]] = self._ids(letters)[kept]
         return ids
+
+
+def _refuse_idle(applies: object, reason: str, **options: object) -> None:
+    for name in (name for name, given in options.items() if applies and given):
+        raise Mistake(f"'{name}' has no effect, since {reason}.")
 
 
 def _items(column: Column) -> np.ndarray | None:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 
+from streamrun.components import tokens
 from streamrun.components.word_noise import WordNoise
 from streamrun.data import tokenising
 from streamrun.data.arrow import as_sequences
@@ -78,6 +79,14 @@ def test_a_word_from_outside_training_is_unknown_and_an_empty_text_has_no_tokens
     assert read(project) == [["the", "<unk>", "<unk>"], [], [], []]
     assert read(project, "start: true, end: true")[1:] == [["<s>", "</s>"]] * 3
     assert read(project, "unit: characters, ngrams: 2")[1:] == [[]] * 3
+
+
+@pytest.mark.parametrize("cell", [str.split, str])
+def test_a_long_column_is_split_in_portions(project, monkeypatch, cell):
+    monkeypatch.setattr(tokens, "_PORTION_BYTES", 30)
+    texts = [" ".join("abcde"[: row % 6]) for row in range(20)]
+    write(project, [*map(cell, texts)])
+    assert read(project) == [text.split() for text in texts]
 
 
 def test_like_shares_a_vocabulary_that_is_fitted_on_both_columns(project):
