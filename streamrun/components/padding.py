@@ -41,7 +41,7 @@ class Pad(nn.Module):
             raise Mistake(f"needs lists or arrays of numbers, and gets {x}. 'tokens' makes ids of text.")
         if len(written) != len(x.shape):
             raise Mistake(f"'shape' has {len(written)} axes, and a row of its input has {len(x.shape)}: {x}.")
-        self.sizes = [own if size == "longest" else size for size, own in zip(written, x.shape, strict=True)]
+        self.sizes = [size if isinstance(size, int) else own for size, own in zip(written, x.shape, strict=True)]
         if None in self.sizes[1:]:
             raise Mistake("only the first axis can follow the batch. Give 'shape' a size for the other uneven ones.")
         if x.element != "float" and (value != int(value) or (x.element == "bool" and value not in (0, 1))):

@@ -1,12 +1,13 @@
 """Runs a few rows through one component, to learn its outputs and to catch what would give wrong numbers."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
@@ -63,7 +64,10 @@ def blank_rows(spec: Spec) -> Value:
 
 def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list[str]:
     """Sets the node's role, call, blocker and footprint. Returns the names of its outputs; a lone one is ""."""
-    result, node.blocker, node.footprint = watched(node, call, values)
+    result, node.blocker, node.footprint = _watched(node, call, values)
+    if node.module is not None and not (node.blocker or node.common.freeze):
+        with _training(node.module):
+            _, node.blocker, _ = _watched(node, call, values)
 
     is_mean = isinstance(result, Tensor) and result.ndim == 0
     if is_mean:
@@ -90,7 +94,24 @@ def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list
     return list(lenders)
 
 
-def watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, str | None, float]:
+@contextmanager
+def _training(module: nn.Module) -> Iterator[None]:
+    """Training mode, which leaves no trace in buffers or random state."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            module.train()
+            yield
+    finally:
+        module.eval()
+        for name, saved in buffers.items():
+            module.get_buffer(name).copy_(saved)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, str | None, float]:
     """A call's result, why a CUDA graph cannot replay it, and the elements that it computes for each row."""
     call(*values)  # lazy layers and caches settle before anything is watched
     before = _python_state(node)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from streamrun.config.signature import evaluated
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
-from streamrun.graph.dry_run import spec_of, watched
+from streamrun.graph.dry_run import spec_of
 from streamrun.graph.ports import Port
 from streamrun.graph.store import Store
 from streamrun.graph.values import Gathered, Padded, Value, tensor_of
@@ -36,7 +36,7 @@ def inputs(trial: Trial) -> str | None:
         values, before = trial.inputs(), trial.inputs()
         with torch.no_grad():
             trial.outputs(values, training)
-        for name, now, then in zip(trial.node.sources, values, before, strict=True):
+        for name, now, then in zip(trial.sources, values, before, strict=True):
             if _difference({name: unpadded(then)}, {name: unpadded(now)}):
                 return f"it changes its input '{name}' in place, where other components would see that."
     return None
@@ -102,13 +102,9 @@ def padding(trial: Trial) -> str | None:
 
 
 def capture(trial: Trial) -> str | None:
-    values = trial.inputs()
-    trial.graph.set_training(True)
-    result, blocker, _ = watched(trial.node, trial.call, values)
-    if isinstance(result, Gathered):  # left out of the training step
+    if trial.node.declaration.returns is Gathered:  # left out of the training step
         return None
-    blocker = trial.node.blocker or blocker
-    return blocker and f"it {blocker}, so a CUDA graph cannot replay it."
+    return trial.node.blocker and f"it {trial.node.blocker}, so a CUDA graph cannot replay it."
 
 
 def writing(trial: Trial) -> str | None:
@@ -135,6 +131,7 @@ CHECKS: dict[Callable[[Trial], str | None], tuple[str, ...]] = {
 
 def _declared_ports(trial: Trial) -> list[Port]:
     declaration = trial.node.declaration
+    assert declaration.function
     if declaration.outputs:
         hints = get_type_hints(declaration.returns, include_extras=True)
         annotations = [hints.get(name.partition(".")[2] or declaration.outputs[0]) for name in trial.node.outputs]

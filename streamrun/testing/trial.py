@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from streamrun.engine.tally import Tally
 from streamrun.graph import encoding
-from streamrun.graph.declaration import MODEL
+from streamrun.graph.declaration import ENCODER, MODEL
 from streamrun.graph.program import Program
 from streamrun.graph.store import Store, Stored
 from streamrun.graph.values import Padded, Partial, Value, map_rows, rows_at, tensor_of
@@ -26,7 +27,15 @@ class Trial:
         self.setup = prepare(config, fitted=fitted, read_data=fitted is None)
         self.graph, self.rows = self.setup.graph, self.setup.rows("train")
         self.node = self.graph.nodes[NAME]
-        self.size = sum(part.size for part in self.rows.values())
+        # One that takes the rows of any input gets all of them from its first.
+        self.sources = self.node.sources[:1] if self.node.declaration.covers_any else self.node.sources
+
+    @cached_property
+    def size(self) -> int:
+        """The rows that it runs on."""
+        if self.node.role == ENCODER:
+            return sum(part.size for part in self.rows.values())
+        return len(tensor_of(self.inputs()[0]))
 
     def reopened(self) -> "Trial":
         """Built from what a run saves. Another seed shows whatever was drawn and not saved."""
@@ -38,20 +47,20 @@ class Trial:
 
     def inputs(self, rows: slice = slice(None)) -> list[Value]:
         """Fresh copies, padded no further than these rows need."""
-        store = Store(self.graph, self.rows, self.node.sources)
-        batch = next(store.in_order(self.size))
+        cover = self.graph.covers[self.sources[0]] if self.node.declaration.covers_any else self.node.cover
+        store = Store(self.graph, self.rows, needed := [*self.sources, *cover.masks])
+        batch = next(store.in_order(store.size))
         self.graph.set_training(False)
         with torch.no_grad():
-            program = Program(self.graph, self.node.sources, store.stored)
-            streams = program.run(store.streams(*store.feed(batch)), batch.counts).streams
-        return [part_of(streams[name], rows) for name in self.node.sources]
+            routes = Program(self.graph, needed, store.stored).run(store.streams(*store.feed(batch)), batch.counts)
+        return [part_of(value, rows) for value in routes.shared_rows(self.sources, cover) or ()]
 
     def call(self, *values: Value) -> Any:
         assert self.node.call
         if not self.node.declaration.covers_any:
             return self.node.call(*values)
         rows = len(tensor_of(values[0]))
-        return self.node.call(Partial(values[0], torch.arange(rows), rows), *[None] * len(values[1:]))
+        return self.node.call(Partial(values[0], torch.arange(rows), rows), *[None] * len(self.node.sources[1:]))
 
     def outputs(self, values: Sequence[Value], training: bool = False) -> dict[str, Any]:
         self.graph.set_training(training)

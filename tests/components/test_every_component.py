@@ -19,6 +19,9 @@ UPSTREAM = {
     "writer": {"type": "decoder", "inputs": ["sentence", "steps"], "size": 8},
     "picture": {"type": "image", "inputs": "pixels"},
     "score": {"type": "mlp", "inputs": "vector", "size": 1},
+    "unflagged": {"type": "mask", "inputs": "flag", "invert": True},
+    "flagged": {"type": "flatten", "inputs": "steps", "when": "flag"},
+    "others": {"type": "flatten", "inputs": "steps", "when": "unflagged"},
     "pieces": {"type": "pretrained_tokens", "inputs": "text", "model": "bert"},
 }
 
@@ -57,7 +60,7 @@ ROWS = [
     ("image", "pixels", {"shape": [6, 6], "normalize": True}),
     ("image_grid", ["picture", "category"], {}),
     ("iou", CLASSES, {}),
-    ("join", PAIR, {}),
+    ("join", ["flagged", "others"], {}),
     ("l1", NUMBERS, {}),
     ("labels", "tags", {}),
     ("mae", NUMBERS, {}),

@@ -33,7 +33,8 @@ def of_value(value: Value | Loss | Score, spec: Spec, keep_padding: bool) -> Par
         return {"total": _numpy(value.total)[None], "count": _numpy(value.count)[None]}
     values = _numpy(tensor_of(value))
     if spec.element == "text":
-        values = np.array([spec.vocabulary[i] if i >= 0 else "" for i in values.flat], str).reshape(values.shape)  # type: ignore[index]
+        words = spec.vocabulary or ()
+        values = np.array([words[i] if i >= 0 else "" for i in values.flat], np.str_).reshape(values.shape)
     if not isinstance(value, Padded):
         return {"values": values}
     if not keep_padding:  # it is arbitrary
