@@ -104,7 +104,11 @@ def remains(run):
     found = {"files": sorted(str(file.relative_to(run)) for file in run.rglob("*") if "__pycache__" not in file.parts)}
     for file in (run / "checkpoints").glob("*.safetensors"):
         tensors, state = checkpoints.read(file)
-        found[file.name] = state["step"], state["scores"], {key: t.numpy().tobytes() for key, t in tensors.items()}
+        found[file.name] = (
+            state.get("step"),
+            state.get("scores"),
+            {key: t.numpy().tobytes() for key, t in tensors.items()},
+        )
     found["metrics"] = [row | {"seconds": None} for row in read_csv(run / "metrics.csv")]
     found |= {file.name: file.read_bytes() for file in (run / "steps.csv", *run.glob("exports/*"))}
     return found | {key: record(run)[key] for key in ("status", "reason", "best", "scores")}

@@ -4,7 +4,7 @@ from streamrun.cli.shared import load_libraries
 
 load_libraries()
 
-import streamrun.cli.commands.train  # noqa: E402, F401
+import streamrun.cli.commands.train  # noqa: E402
 import streamrun.cli.main  # noqa: E402, F401
 from streamrun.runs.setup import component_catalog, reader_catalog  # noqa: E402
 

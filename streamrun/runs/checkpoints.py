@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from streamrun.config.tree import shown
 from streamrun.errors import Mistake
+
+FROZEN = "frozen.safetensors"  # weights that never change are written once, beside the checkpoints
 
 _MARK = b"sha256:"
 _BLANK = b"0" * 64
@@ -27,11 +29,17 @@ def pack(weights: dict[str, Any], state: dict[str, Any]) -> bytes:
         return {_TENSOR: name}
 
     text = json.dumps({"checksum": (_MARK + _BLANK).decode(), **state}, default=refer)
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-    return safetensors.torch.save(copies, {"streamrun": text})
+    return safetensors.torch.save(dict(zip(tensors, _apart(tensors.values()), strict=True)), {"streamrun": text})
+
+
+def _apart(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """safetensors takes only packed tensors that share no memory. The others are copied."""
+    seen = set()
+    for tensor in tensors:
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()
+        yield tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
+        seen.add(storage.data_ptr())
 
 
 def sealed(content: bytes) -> bytes:
@@ -44,16 +52,18 @@ def read_sealed(path: Path) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise Mistake(f"cannot read {shown(path)}: {error.strerror}.") from None
-    before, mark, after = content.partition(_MARK)
-    digest = hashlib.sha256(before + mark + _BLANK)
-    digest.update(memoryview(after)[len(_BLANK) :])
-    if digest.hexdigest().encode() != after[: len(_BLANK)]:
+    start = content.find(_MARK) + len(_MARK)
+    digest = hashlib.sha256(content[:start] + _BLANK)
+    digest.update(memoryview(content)[start + len(_BLANK) :])
+    if digest.hexdigest().encode() != content[start : start + len(_BLANK)]:
         raise Mistake(f"{shown(path)} fails its checksum: it is damaged, or streamrun did not write it.")
     return content
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    return unpack(read_sealed(path))
+    """The weights, frozen ones included, and the rest."""
+    weights, state = unpack(read_sealed(path))
+    return (read(path.with_name(FROZEN))[0] if state.get("frozen") else {}) | weights, state
 
 
 def unpack(content: bytes) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -33,16 +33,15 @@ class Saved:
 
     record: dict[str, Any]
     fitted: dict[str, Any] | None = None  # None, like `last`, before the first checkpoint
-    last: bytes | None = None
+    last: tuple[dict[str, Any], dict[str, Any]] | None = None  # its weights, and the rest
     is_complete: bool = False  # finished, and its config.yaml asks for no more
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Saved":
         saved, present = cls(directory.read_record()), directory.checkpoints()
         if present or saved.record["status"] == "finished":
-            saved.last = checkpoints.read_sealed(directory.checkpoint("last"))
+            saved.last = _, state = checkpoints.read(directory.checkpoint("last"))
             saved.fitted = json.loads(checkpoints.read_sealed(directory.encoders))
-            _, state = checkpoints.unpack(saved.last)
             if "loop" not in state:
                 raise Mistake(f"{shown(directory.checkpoint('last'))} holds only weights, so it cannot be continued.")
             if "best" not in state["twins"] and ("best" in present or state["loop"]["standing"]["history"]):

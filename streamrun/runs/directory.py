@@ -30,6 +30,7 @@ class RunDirectory:
         self.metrics = self.path / "metrics.csv"
         self.steps = self.path / "steps.csv"
         self.encoders = self.path / "checkpoints" / "encoders.json"
+        self.frozen = self.checkpoint("frozen")
         self.exports = self.path / "exports"
         self._held: IO[bytes] | None = None
 
@@ -40,7 +41,7 @@ class RunDirectory:
         return self.path / "checkpoints" / f"{name}.safetensors"
 
     def checkpoints(self) -> list[str]:
-        return sorted(file.stem for file in self.encoders.parent.glob("*.safetensors"))
+        return sorted(file.stem for file in self.encoders.parent.glob("*.safetensors") if file != self.frozen)
 
     def existing_checkpoint(self, name: str) -> Path:
         if name not in (present := self.checkpoints()):

@@ -9,31 +9,43 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
+
 from streamrun.engine.loop import Loop
 from streamrun.engine.tally import Scores
 from streamrun.errors import Failure
+from streamrun.graph.graph import Graph
 from streamrun.runs import checkpoints
 from streamrun.runs.directory import RunDirectory
 
-_SUMMARY = ("epoch", "step", "scores", "objective")
+_SUMMARY = ("epoch", "step", "scores", "objective", "frozen")
+
+
+def frozen_weights(graph: Graph) -> dict[str, Tensor]:
+    """Often most of a model. Writing them with every checkpoint would take longer than training the rest."""
+    frozen = {name: module for name, module in graph.modules().items() if graph.nodes[name].common.freeze}
+    names = {key for name, module in frozen.items() for key, _ in module.named_parameters(name)}
+    return {key: weight for key, weight in graph.weights().items() if key in names}
 
 
 class Keeper:
     def __init__(self, directory: RunDirectory, loop: Loop, sync_logs: Callable[[], None]) -> None:
         self.directory, self.loop, self._sync_logs = directory, loop, sync_logs
         self._kept: dict[str, float | None] = {}  # each with its score, signed so that lower is better; oldest first
+        self._frozen = set(frozen_weights(loop.graph))
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None:
         """Copies on the loop. Hashing, writing and syncing go on beside it."""
         self.wait()
-        progress, weights = self.loop.progress, self.loop.graph.weights()
+        progress, weights = self.loop.progress, self._changing(self.loop.graph.weights())
         summary = {
             "epoch": progress.epoch + bool(progress.batch),
             "step": progress.step,
             "scores": scores and scores.values,
             "objective": scores and scores.objective,
+            "frozen": bool(self._frozen),
         }
         name = f"step-{progress.step}"
         dropped = self._keep(name, scores)
@@ -44,7 +56,7 @@ class Keeper:
 
     def repair(self, weights: dict[str, Any], last: dict[str, Any]) -> None:
         self._kept = last["kept"]
-        twin = checkpoints.pack(weights, {key: last[key] for key in _SUMMARY})
+        twin = checkpoints.pack(self._changing(weights), {key: last[key] for key in _SUMMARY})
         self._write_twins(last["twins"], twin, last["dropped"])
 
     def wait(self) -> None:
@@ -59,6 +71,9 @@ class Keeper:
 
     def close(self) -> None:
         self._writer.shutdown()
+
+    def _changing(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return {key: weight for key, weight in weights.items() if key not in self._frozen}
 
     def _keep(self, name: str, scores: Scores | None) -> list[str]:
         """Enters these weights among the kept ones, and returns the names that they push out."""

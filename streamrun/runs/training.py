@@ -22,6 +22,7 @@ from streamrun.runs import checkpoints
 from streamrun.runs.assembly import Assembly, assemble, data_notes
 from streamrun.runs.continuing import Saved, adopt_choices, changes, require_continuable
 from streamrun.runs.directory import RunDirectory
+from streamrun.runs.keeper import frozen_weights
 from streamrun.runs.listener import Listener, together
 from streamrun.runs.provenance import data_fingerprints, now, own_modules, provenance
 from streamrun.runs.recorder import Follower, Recorder
@@ -127,7 +128,7 @@ class _Job:
                 raise Mistake(node.problem(message))
         if not (self.saved and self.saved.last):
             return assemble(setup, self.ranks)
-        self.last = weights, state = checkpoints.unpack(self.saved.last)
+        self.last = weights, state = self.saved.last
         self.saved.last = None
         setup.graph.load_weights(weights)  # before encoding, which may run frozen components
         assembly = assemble(setup, self.ranks)
@@ -174,6 +175,8 @@ class _Job:
             directory.write(copy, content)
         if not self.last:
             directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(setup.graph.fitted())))
+            if frozen := frozen_weights(setup.graph):
+                directory.write(directory.frozen, checkpoints.sealed(checkpoints.pack(frozen, {})))
         directory.write(directory.config, to_yaml(setup.resolved()).encode())
         record = {"name": setup.experiment.name, "status": "running", "reason": None, "started": now(), "resumed": []}
         record |= {"ended": None, "ranks": self.ranks.size, **provenance(setup)}

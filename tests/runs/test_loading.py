@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.processes import record, remains, weights
 from tests.support import CLASSIFIER, table_text
@@ -51,6 +52,7 @@ def test_loaded_weights_bring_their_vocabulary_and_its_settings(project, donor):
     torch.testing.assert_close(own(run, "vectors"), own(donor, "embedded"), atol=0, rtol=0)
     assert project.streams(run, "mean")[0]["mean"] == project.streams(donor, "pooled")[2]["pooled"]
     assert record(run)["config"]["pipeline"]["ids"]["lowercase"] is True
+    assert not any(key.startswith("vectors") for key in load_file(run / "checkpoints/best.safetensors"))
     assert len(own(run, "head").popitem()[1]) == 2  # its own classes
 
 
