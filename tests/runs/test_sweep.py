@@ -7,10 +7,12 @@ import sys
 import time
 
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from streamrun.errors import Failure
 from streamrun.runs import checkpoints
 from streamrun.runs.sweep import workers
 from streamrun.runs.sweep.search import Search
@@ -38,6 +40,10 @@ class Trouble(nn.Module):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.kind == "raise":
                 raise ValueError("=trouble")
+            if self.kind == "edit":
+                Path("config.yaml").write_text("broken")
+            if self.kind == "append":
+                Path("table.csv").write_text(Path("table.csv").read_text() + "0,0,red,no,1\\n")
             if self.kind == "wait":
                 Path("waiting").touch()
                 time.sleep(1)
@@ -205,6 +211,12 @@ def test_an_interrupted_sweep_resumes_to_the_same_bits(project):
     assert len({file.read_bytes() for file in project.path.glob("sweep/00[123]/exports/*.csv")}) == 1
 
 
+def test_files_that_change_during_a_sweep_give_no_other_experiment(project):
+    troubled(project)
+    _, rows = sweep(project, "pipeline.trouble.kind=edit,append,none", "--jobs", 1, status=1)
+    assert rows[0]["test.loss"] == rows[1]["test.loss"] != "" and "table.csv has changed" in rows[2]["reason"]
+
+
 def test_a_sweep_is_continued_only_as_it_began(project):
     project.classifier()
     sweep(project, "--seeds", 2)
@@ -273,3 +285,15 @@ def test_values_are_split_only_at_the_commas_between_them(values):
 )
 def test_slots_on_eight_cores(needs, trials, jobs, gpus, slots):
     assert choose_slots([needs], trials, jobs, 8, gpus) == slots
+
+
+def test_a_trial_gets_its_slots_threads_and_gpu_and_the_sweep_keeps_its_own(project):
+    def work():
+        raise Failure(f"{os.environ['CUDA_VISIBLE_DEVICES']} {torch.get_num_threads()}")
+
+    before = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.get_num_threads()
+    with workers.Workers([Slot(3, "5"), Slot(2, "7")]) as pool:
+        pool.start("a", work)
+        pool.start("b", work)
+        assert {pool.next_ended(), pool.next_ended()} == {("a", "5 3"), ("b", "7 2")}
+    assert (os.environ.get("CUDA_VISIBLE_DEVICES"), torch.get_num_threads()) == before

@@ -69,8 +69,8 @@ def _chart(lines: list[Line]) -> Markup:
     with import_extra("matplotlib", "plot").rc_context(_STYLE):
         from matplotlib.figure import Figure
 
-        figure = Figure(figsize=(4.2, 2.7))
-        axes = figure.add_axes((0.14, 0.16, 0.82, 0.81))
+        figure = Figure(figsize=(3.6, 2.5))
+        axes = figure.add_axes((0.17, 0.17, 0.79, 0.8))
         axes.set_xlabel("step")
         axes.locator_params("x", nbins=5, integer=True)
         for points, colour, dashed in reversed(lines):

@@ -69,27 +69,35 @@ def _details(summary: Summary, split: str | None, worst: int) -> Iterator[Markup
 def _confusion(findings: Findings, where: str) -> Markup:
     scores = findings.class_scores()
     labels = sorted(list(scores)[:MOST_CLASSES_IN_MATRIX])
-
-    def cell(label: int, guess: int) -> Markup:
-        count = findings.confusion[label, guess]
-        strength = 0.75 * (count / max(1, scores[label].items)) ** 0.5
-        colour = f"rgba({'42,111,219' if label == guess else '209,52,75'},{strength:.2f})"
-        return tag("td", f"{count:,}", style=f"background:{colour}") if count else tag("td", 0, class_="zero")
-
-    names = [_cut(scores[label].name, 24) for label in labels]
-    rows = (
-        [tag("th", name), *(cell(label, guess) for guess in labels)] for name, label in zip(names, labels, strict=True)
-    )
+    names = [_class_name(scores[label].name, 24) for label in labels]
+    guessed = [*names, "(others)"] if len(labels) < len(scores) else names
+    rows = []
+    for name, label in zip(names, labels, strict=True):
+        counts, items = [findings.confusion[label, guess] for guess in labels], scores[label].items
+        counts += [items - sum(counts)] * (len(guessed) - len(names))
+        cells = (_shaded(count, items, column == len(rows)) for column, count in enumerate(counts))
+        rows.append([tag("th", name), *cells])
     kind = "matrix upright" if sum(map(len, names)) > 50 else "matrix"
-    matrix = table(["true ↓ predicted →", *(tag("span", name) for name in names)], rows, kind)
+    matrix = table(["true ↓ predicted →", *(tag("span", name) for name in guessed)], rows, kind)
     return tag("div", tag("h3", f"Confusion ({where})"), matrix, _shortened(len(labels), len(scores)))
+
+
+def _shaded(count: int, items: int, is_right: bool) -> Markup:
+    if not count:
+        return tag("td", 0, class_="zero")
+    colour = f"rgba({'42,111,219' if is_right else '209,52,75'},{0.75 * (count / items) ** 0.5:.2f})"
+    return tag("td", f"{count:,}", style=f"background:{colour}")
+
+
+def _class_name(name: str, length: int) -> str:
+    return _cut(name if name.isprintable() and name == name.strip() else repr(name), length)
 
 
 def _class_scores(findings: Findings, where: str) -> Markup:
     scores = findings.class_scores()
     fits = len(scores) <= MOST_CLASSES_IN_MATRIX  # then they stand in the matrix's order
     rows = [
-        [_cut(name, 60), f"{items:,}", *("" if share is None else f"{share:.3f}" for share in shares)]
+        [_class_name(name, 60), f"{items:,}", *("" if share is None else f"{share:.3f}" for share in shares)]
         for name, items, *shares in map(
             scores.__getitem__, sorted(scores) if fits else list(scores)[:MOST_CLASSES_IN_LIST]
         )
@@ -105,25 +113,25 @@ def _shortened(shown: int, total: int) -> str:
 
 
 def _worst(findings: Findings) -> Markup:
-    header = list(findings.worst[0])
-    if len(header) > MOST_COLUMNS:
-        header = header[: MOST_COLUMNS - 3] + header[-3:]
-    # The verdict comes first, since a wide table is scrolled.
-    keys = header.index("row") + 1
-    header = header[:keys] + header[keys:][-3:][::-1] + header[keys:][:-3]
-    images = [name for name in header if isinstance(findings.worst[0][name], np.ndarray)]
+    first = findings.worst[0]
+    images = [name for name, value in first.items() if isinstance(value, np.ndarray)]
+    names = [name for name in first if name not in images]
+    # The verdict comes before the inputs, since a wide table is cut and scrolled.
+    keys = names.index("row") + 1
+    header = [*names[:keys], *reversed(names[keys:][-3:]), *names[keys:][:-3]][:MOST_COLUMNS]
     if not images:
         return table(header, ([prose(_text(row[name])) for name in header] for row in findings.worst))
     cards = []
     for row in findings.worst:
-        facts = (tag("div", tag("span", name), " ", _text(row[name])) for name in header if name not in images)
+        facts = (tag("div", tag("span", name), " ", _text(row[name])) for name in header)
         cards.append(tag("div", *(_image(row[name]) for name in images), *facts))
     return tag("div", *cards, class_="cards")
 
 
 def _text(value: Any) -> str:
     items = value[:LONGEST_TEXT] if isinstance(value, list) else [value]
-    return _cut(" ".join(cell_text(item, 4) for item in items), LONGEST_TEXT)
+    characters = " " in items and all(isinstance(item, str) and len(item) == 1 for item in items)
+    return _cut(("" if characters else " ").join(cell_text(item, 4) for item in items), LONGEST_TEXT)
 
 
 def _image(pixels: np.ndarray) -> Markup:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from streamrun.config.training import Training
+from streamrun.data.arrow import leaves, whole
 from streamrun.data.dataset import Rows
 from streamrun.engine.passes import run_pass
 from streamrun.engine.tables import Table
@@ -16,7 +17,7 @@ from streamrun.graph.declaration import ENCODER
 from streamrun.graph.encoding import SplitRows
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
-from streamrun.graph.spec import MISSING
+from streamrun.graph.spec import MISSING, Spec
 from streamrun.graph.store import Store
 from streamrun.graph.values import Padded, tensor_of
 from streamrun.graph.wiring import column_of
@@ -139,22 +140,27 @@ def _cells(
     ]
     streams = list(dict.fromkeys([*images, *(c for c in columns if c not in images), loss.sources[0]]))
     table = Table(Store(graph, rows, [loss.name]), streams, training, loss.cover)
-    cells: list[dict[str, Any]] = pa.Table.from_batches(table.batches()).to_pylist()
-    for row in cells:
-        for header in map(table.headers.__getitem__, images):
-            row[header] = None if row[header] is None else np.array(row[header], np.float32)
-        prediction = row.pop(table.headers[loss.sources[0]])
-        row["predicted"] = (
-            _decoded(prediction, classes, graph.specs[loss.sources[0]].is_sequence) if classes else prediction
-        )
+    found = pa.Table.from_batches(table.batches())
+    prediction, pictures = table.headers[loss.sources[0]], [table.headers[stream] for stream in images]
+    cells: list[dict[str, Any]] = found.drop_columns([prediction, *pictures]).to_pylist()
+    for index, row in enumerate(cells):
+        for stream, header in zip(images, pictures, strict=True):
+            row[header] = _numbers(found[header], index).reshape(graph.specs[stream].item_shape)
+        if classes:
+            row["predicted"] = _decoded(_numbers(found[prediction], index), graph.specs[loss.sources[0]], classes)
+        else:
+            row["predicted"] = found[prediction][index].as_py()
     return cells
 
 
-def _decoded(scores: Any, classes: tuple[str, ...], is_sequence: bool) -> str:
-    logits = np.array(scores, float).reshape(len(scores) if is_sequence else 1, -1)
-    logits = np.pad(logits, [(0, 0), (logits.shape[1] == 1, 0)])
-    text = " ".join(classes[best] for best in logits.argmax(1))
-    return text if is_sequence else f"{text} ({1 / np.exp(logits - logits.max()).sum():.1%})"
+def _numbers(column: pa.ChunkedArray, row: int) -> np.ndarray:
+    return np.asarray(leaves(whole(column.slice(row, 1))), np.float32)
+
+
+def _decoded(scores: np.ndarray, spec: Spec, classes: tuple[str, ...]) -> str | list[str]:
+    logits = np.pad(scores.reshape(-1, spec.width), [(0, 0), (spec.width == 1, 0)])
+    names = [classes[best] for best in logits.argmax(1)]
+    return names if spec.is_sequence else f"{names[0]} ({1 / np.exp(logits - logits.max()).sum():.1%})"
 
 
 def _is_image(shape: tuple[int | None, ...]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from streamrun.config.experiment import Experiment, read_experiment
 from streamrun.config.layers import COMMAND_LINE, stack_files
 from streamrun.config.training import Best
-from streamrun.config.tree import Text
+from streamrun.config.tree import Text, shown
 from streamrun.data.cache import key_of
 from streamrun.engine.machine import choose_device
 from streamrun.engine.ranks import Ranks
@@ -27,6 +27,7 @@ class Base:
         problems.raise_any()
         if self.tree.get("name") is None:
             self.tree["name"] = Text(config.stem.replace("$", "$$"), self.tree.origin, quoted=True)
+        self.fingerprints: dict[str, str] = {}  # of the data files, as the check found them
 
     def experiment(self, settings: Point) -> Experiment:
         experiment = read_experiment(self.tree, as_words(settings), problems := Problems())
@@ -36,6 +37,10 @@ class Base:
     def prepare(self, settings: Point) -> Setup:
         setup = prepare(self.tree, as_words(settings), folders=self.folders)
         setup.experiment.folders = self.folders
+        for source in (source for dataset in setup.datasets.values() for source in dataset.sources.values()):
+            for file, fingerprint in source.fingerprints.items():
+                if self.fingerprints.setdefault(file, fingerprint) != fingerprint:
+                    raise Mistake(f"{shown(Path(file))} has changed since the sweep began.")
         return setup
 
 
