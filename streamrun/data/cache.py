@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streamrun.data import progress
 from streamrun.errors import Failure, Mistake
 
 FETCHED = ("downloads", "unpacked")  # runs read these by path as they go, so only `clear` removes them
@@ -137,7 +138,11 @@ def _alone(final: Path) -> Iterator[bool]:
     lock, locked = final.with_suffix(".lock"), False
     with lock.open("w") as stream:
         with suppress(OSError):
-            fcntl.flock(stream, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                with progress.task("Waiting for another run that prepares the same data", None):
+                    fcntl.flock(stream, fcntl.LOCK_EX)
             locked = os.fstat(stream.fileno()).st_nlink > 0  # one that its last holder removed keeps nobody out
         try:
             yield locked

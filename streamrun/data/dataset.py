@@ -123,5 +123,5 @@ def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:
 
 
 def _within(rows: Rows, file: Path) -> np.ndarray:
-    start, stop = rows.source.span(file)
+    start, stop = rows.source.spans[file]
     return rows.numbers[slice(*np.searchsorted(rows.numbers, [start, stop]))] - start

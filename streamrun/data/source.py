@@ -46,10 +46,12 @@ class Source:
         self.notes: list[str] = list(facts["notes"])
         content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
+        self.spans: dict[Path, tuple[int, int]] = {}  # that, and the row after its last
         tables = {}
         for column, files in self.files.items():
             each = [pa.ipc.open_stream(content.slice(next(offsets))).read_all() for _ in files]
-            self._starts[column] = list(itertools.accumulate(map(len, each[:-1]), initial=0))
+            self._starts[column] = list(itertools.accumulate(map(len, each), initial=0))
+            self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
             tables[column] = joined(files, [t.rename_columns(matched(t.column_names, wanted)) for t in each])
         self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
 
@@ -72,7 +74,7 @@ class Source:
     def locate(self, row: int, column: str | None = None) -> tuple[Path, int]:
         """The file that holds a cell, and the cell's row within that file."""
         column = column if column in self.files else next(iter(self.files))
-        index = bisect.bisect_right(self._starts[column], row) - 1
+        index = bisect.bisect_right(self._starts[column], row, hi=len(self.files[column])) - 1
         return self.files[column][index], row - self._starts[column][index]
 
     def place(self, row: int, column: str | None = None) -> str:
@@ -84,12 +86,6 @@ class Source:
         if column not in self._marks:
             self._marks[column] = self.reading.decimal or cells.decimal_mark(self.table, column)
         return self._marks[column]
-
-    def span(self, file: Path) -> tuple[int, int]:
-        """The first row of a file, and the one after its last."""
-        column = next(column for column, files in self.files.items() if file in files)
-        index = self.files[column].index(file)
-        return self._starts[column][index], [*self._starts[column], len(self.table)][index + 1]
 
     @cached_property
     def _spool(self) -> tempfile.TemporaryDirectory[str]:

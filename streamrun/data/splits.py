@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamrun.config.tree import place_of, shown
 from streamrun.data import cells
@@ -53,9 +54,15 @@ def _picked(split: Split, source: Source) -> np.ndarray:
         mask[span.start : span.stop] = True
     for column, values in (split.selection.where or {}).items():
         codes, texts = _coded(source, column, split.place, f"{split.key}.where")
-        for value in values:
+        for value in (values := [value.strip() for value in values]):
             if value not in texts:
                 raise _mistake(split, f"no row has '{value}' in column '{column}'.{suggest(value, texts[:1000])}")
+            for other in (text for text in texts if text.casefold() == value.casefold() and text not in values):
+                place = source.place(int(np.argmax(codes == texts.index(other))), column)
+                message = (
+                    f"column '{column}' holds '{other}', and {split.key} takes '{value}'. List both, or correct it."
+                )
+                raise Mistake(Problem(message, place))
         mask &= np.isin(codes, [texts.index(value) for value in values])
     return mask
 
@@ -124,7 +131,7 @@ def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) ->
     """For `stratify` or `group`: the free rows' values, numbered without gaps."""
     if (column := getattr(config.drawing, key)) is None:
         return None
-    codes, texts = _coded(source, column, *_located(config, key))
+    codes, texts = _coded(source, column, *_located(config, key), fold=True)
     codes = codes[free]
     if key == "group" and "" in texts:  # rows without a value have nothing in common
         missing = codes == texts.index("")
@@ -136,8 +143,8 @@ def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) ->
     return (np.cumsum(present, dtype=codes.dtype) - 1)[codes]
 
 
-def _coded(source: Source, column: str, place: str, key: str) -> tuple[np.ndarray, list[str]]:
-    """A number for each row, and the text that each number stands for. A missing cell is the empty text."""
+def _coded(source: Source, column: str, place: str, key: str, fold: bool = False) -> tuple[np.ndarray, list[str]]:
+    """A number for each row, and the trimmed text that each number stands for. A missing cell is the empty text."""
     if column not in (names := source.table.column_names):
         raise Mistake(
             Problem(f"{shown(source.locate(0)[0])} has no column '{column}'.{suggest(column, names)}", place, key)
@@ -151,7 +158,8 @@ def _coded(source: Source, column: str, place: str, key: str) -> tuple[np.ndarra
             raise Mistake(
                 Problem(f"needs one plain value for each row, and '{column}' holds {chunk.type}.", place, key)
             ) from None
-        own = np.array([known.setdefault(text, len(known)) for text in coded.dictionary.to_pylist()], np.int32)
+        texts = pc.utf8_trim_whitespace(pc.utf8_lower(coded.dictionary) if fold else coded.dictionary).to_pylist()
+        own = np.array([known.setdefault(text, len(known)) for text in texts], np.int32)
         codes[start : (start := start + len(chunk))] = own[coded.indices.cast(pa.int32()).to_numpy()]
     return codes, list(known)
 

@@ -30,21 +30,24 @@ training: {{epochs: 1, batch_size: 4096, device: cpu}}
 """
 
 # Both end with one shuffled batch of standardised numbers and one-hot categories, as tensors.
+# They print its shape, and their seconds without the imports.
 OURS = """
-import sys
+import sys, time
 from pathlib import Path
 from streamrun.cli.shared import load_libraries
 load_libraries()
 from streamrun.engine.ranks import Ranks
 from streamrun.runs.assembly import assemble
 from streamrun.runs.setup import prepare
+started = time.perf_counter()
 loop = assemble(prepare(Path(sys.argv[1])), Ranks()).loop
 batch = loop.store.streams(*loop.store.feed(loop.plan.epoch(0)[0]))
-print(*batch["features"].shape)
+print(*batch["features"].shape, time.perf_counter() - started)
 """
 PANDAS = f"""
-import sys
+import sys, time
 import numpy as np, pandas as pd, torch
+started = time.perf_counter()
 frame = pd.read_csv(sys.argv[1], engine=sys.argv[2], dtype=dict.fromkeys({[*CATEGORIES, "kind"]}, "category"))
 random = np.random.default_rng(1)
 order = random.permutation(len(frame))
@@ -60,7 +63,7 @@ rows = random.permutation(train)[:4096]
 hot = [torch.nn.functional.one_hot(torch.from_numpy(c[rows]).long(), n) for c, n in zip(codes, sizes)]
 features = torch.cat([torch.from_numpy(numbers[rows]), *hot], 1)
 target = torch.from_numpy(frame["kind"].cat.codes.to_numpy()[rows]).long()
-print(*features.shape)
+print(*features.shape, time.perf_counter() - started)
 """
 
 
@@ -75,12 +78,14 @@ def first_batch(bench, folder):
     # pandas goes first, so that the file is as old as a user's would be.
     peers = {engine: bench.python("-c", PANDAS, file, engine) for engine in ("c", "pyarrow")}
     first, second = bench.python("-c", OURS, config), bench.python("-c", OURS, config, repeats=3)
-    assert len({process.stdout for process in (first, second, *peers.values())}) == 1
+    assert len({tuple(process.stdout.split()[:2]) for process in (first, second, *peers.values())}) == 1
     work = f"{file.stat().st_size / 1e9:.2g} GB of CSV to the first batch"
     for engine, peer in peers.items():
         name = "pandas" if engine == "c" else "pandas, engine=pyarrow"
-        bench.compare(work, first.seconds, name, peer.seconds, at_least=2)
-        bench.compare(f"{work}, second run", second.seconds, name, peer.seconds, at_least=10)
+        for which, ours, target in (("", first, 2), (", second run", second, 10)):
+            bench.compare(f"{work}{which}", ours.seconds, name, peer.seconds, target)
+            own, theirs = (float(process.stdout.split()[2]) for process in (ours, peer))
+            bench.compare(f"{work}{which}, after imports", own, name, theirs)
     file.unlink()
     shutil.rmtree(folder / "cache", ignore_errors=True)
 

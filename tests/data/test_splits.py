@@ -119,6 +119,14 @@ def test_mistakes(project, entry, message):
     assert message in str(caught.value)
 
 
+def test_stray_spaces_and_case_move_no_row_in_silence(project):
+    project.write("table.csv", "id,patient,part\n0,a,fit\n1,b,held \n2,A ,fit\n3,B,held\n")
+    assert splits(project, test={"where": {"part": "held"}})["test"] == [1, 3]
+    assert all(splits(project, seed, test="50%", group="patient")["test"] in ([0, 2], [1, 3]) for seed in range(6))
+    with pytest.raises(Mistake, match=r"table.csv:5  column 'patient' holds 'B'"):
+        splits(project, test={"where": {"patient": "b"}})
+
+
 def test_a_run_repeats_its_fold(project):
     run = project.train(project.classifier(), "data.table.folds=4", "data.table.fold=1", "data.table.stratify=kind")
     saved = yaml.safe_load((run / "config.yaml").read_text())["data"]["table"]
