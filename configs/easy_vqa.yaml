@@ -16,17 +16,19 @@ data:
 
 pipeline:
   pixels: {type: image, inputs: image_id, template: "images/{}.png"}
-  moved: {type: augment, inputs: pixels, flip: 0.5, flip_vertical: 0.5, shift: 2}
+  moved: {type: augment, inputs: pixels, flip: 0.5, flip_vertical: 0.5, shift: 2, fill: 1}
   maps: {type: convnet, inputs: moved, channels: [16, 32, 64], stride: [2, 1, 1], norm: batch}
-  picture: {type: reduce, inputs: maps, mode: max, axis: [1, 2]}
+  pooled: {type: reduce, inputs: maps, mode: max, axis: [1, 2]}
+  picture: {type: torch.nn.BatchNorm1d, inputs: pooled}
 
   words: {type: tokens, inputs: question, lowercase: true}
   embedded: {type: embedding, inputs: words, size: 32, std: 1}
-  asked: {type: rnn, inputs: embedded, cell: gru, size: 64}
+  states: {type: rnn, inputs: embedded, cell: gru, size: 64}
+  asked: {type: pool, inputs: states, mode: max}
 
-  fused: {type: combine, inputs: [picture, asked.final], mode: product, size: 64}
+  fused: {type: combine, inputs: [picture, asked], mode: product, size: 64}
   target: {type: labels, inputs: answer}
-  logits: {type: mlp, inputs: fused, hidden: [64], size: target}
+  logits: {type: mlp, inputs: fused, hidden: [256, 128], norm: layer, size: target}
   loss: {type: cross_entropy, inputs: [logits, target]}
   accuracy: {type: accuracy, inputs: [logits, target]}
   prediction: {type: decode, inputs: logits}
@@ -35,5 +37,5 @@ pipeline:
 
 training:
   epochs: 20
-  optimizer: {type: adam, lr: 5e-3}
+  optimizer: {type: adam, lr: 4e-3}
   schedule: cosine

@@ -2,4 +2,4 @@
 extends: ../easy_vqa.yaml
 
 pipeline:
-  picture: {type: attend, inputs: [maps, asked.final], hidden: 64, heads: 2}
+  pooled: {type: attend, inputs: [maps, asked], hidden: 64, heads: 2}

@@ -2,5 +2,6 @@
 extends: ../easy_vqa.yaml
 
 pipeline:
-  picture: null
-  fused: {type: relation, inputs: [maps, asked.final], hidden: [64, 64]}
+  pooled: {type: relation, inputs: [maps, asked], hidden: [64, 64]}
+  fused: null
+  logits: {inputs: picture}

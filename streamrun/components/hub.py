@@ -50,9 +50,9 @@ def fetch(name: str, revision: str | None) -> Path:
         if revision:
             raise Mistake("'revision' has no effect on a folder.")
     else:
-        hub = import_extra("huggingface_hub", "pretrained")
+        hub, utils = (import_extra(module, "pretrained") for module in ("huggingface_hub", "huggingface_hub.utils"))
         try:
-            with hub.utils.disable_progress_bars() if not os.isatty(2) else nullcontext():
+            with nullcontext() if os.isatty(2) else utils.disable_progress_bars():
                 folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_WANTED))
         except Exception as error:  # the client raises its own kinds, and those of its HTTP library
             reason = str(error).strip().partition("\n")[0]
