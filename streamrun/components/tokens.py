@@ -20,7 +20,7 @@ __all__ = ["Tokens"]
 Ngrams = OneOrMore[Annotated[Count, Field(le=32)]]
 Punctuation = Literal["own", "attached", "dropped"]
 
-_PORTION_BYTES = 2**20  # n-grams take a hundred times the room of their text while they are made
+_PORTION_BYTES = 2**17  # n-grams take a hundred times the room of their text while they are made
 
 
 class Tokens:
