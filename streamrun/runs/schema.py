@@ -15,6 +15,7 @@ from streamrun.engine.choices import classes_in
 from streamrun.graph.declaration import Declaration
 from streamrun.graph.node import Common
 from streamrun.runs.setup import component_catalog, reader_catalog
+from streamrun.runs.tracking import tracker_catalog
 
 Schema = dict[str, Any]
 
@@ -35,6 +36,8 @@ def config_schema() -> Schema:
             ["cosine", "linear", *classes_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)]
         ),
     }
+    tracker = _named(tracker_catalog().names())
+    torch_parts["trackers"] = {"anyOf": [tracker, {"type": "array", "items": tracker}]}
     sections = {
         "extends": {"type": ["string", "array"]},
         "parameters": {"type": "object"},

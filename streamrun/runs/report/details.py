@@ -71,7 +71,7 @@ def _confusion(findings: Findings, where: str) -> Markup:
     labels = sorted(list(scores)[:MOST_CLASSES_IN_MATRIX])
     names = [_class_name(scores[label].name, 24) for label in labels]
     guessed = [*names, "(others)"] if len(labels) < len(scores) else names
-    rows = []
+    rows: list[list[Markup]] = []
     for name, label in zip(names, labels, strict=True):
         counts, items = [findings.confusion[label, guess] for guess in labels], scores[label].items
         counts += [items - sum(counts)] * (len(guessed) - len(names))
