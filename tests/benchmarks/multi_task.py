@@ -1,7 +1,10 @@
 """An epoch of the two-task example beside Lightning with CombinedLoader, and the share of a step that routing takes."""
 
+import copy
+import itertools
 import json
 import time
+from statistics import median
 
 from tests.benchmarks.training import steady
 from tests.support import SHARED, read_csv
@@ -22,8 +25,8 @@ def run(bench, epochs=5):
 
 
 def routing_share():
-    """Routing is what is left of a step when every component returns a stored answer: finding each stream's rows,
-    cutting the inputs, and the backward pass through those cuts."""
+    """With every component returning a stored answer, routing is the time that goes when it is switched off: finding
+    each stream's rows, cutting the inputs, and the backward pass through those cuts."""
     import torch
 
     from streamrun.engine.machine import torch_settings
@@ -34,33 +37,37 @@ def routing_share():
     setup = prepare(EXAMPLE, ["training.device=cpu"])
     with torch_settings(setup.experiment.training, setup.graph.device):
         loop = assemble(setup, Ranks()).loop
-        store, program, epoch = loop.store, loop.step.program, loop.plan.epoch(0)
+        store, program, epoch = loop.store, copy.copy(loop.step.program), loop.plan.epoch(0)
         batches = [epoch[index] for index in range(len(epoch))]
-        step = min(_seconds(lambda batch: loop.step([store.feed(batch)]), batches) for _ in range(3))
-
         stored = store.streams(*store.feed(batches[0]))
         answers, inputs = program.run(dict(stored), batches[0].counts).streams, []
+        program.nodes = [copy.copy(node) for node in program.nodes]
         for node in program.nodes:
             node.call = lambda *values, answer=answers[node.name]: (inputs.extend(values), answer)[1]
 
-        def route(batch):
+        def without_components(batch, routed):
             inputs.clear()
-            for name in stored:
-                store._index(name, batch.counts, torch.from_numpy(batch.positions))
+            positions, program.routed = torch.from_numpy(batch.positions), routed
+            for name, own in store.stored.items():
+                own.values.index_select(0, store._index(name, batch.counts, positions) if routed else positions[:0])
             routes = program.run(dict(stored), batch.counts)
-            for node in loop.step.tally.nodes.values():
+            for node in loop.step._held if routed else ():
                 routes.shared_rows(node.sources, node.cover)
             for cut in inputs:
                 if type(backward := getattr(cut, "grad_fn", None)).__name__.startswith("Slice"):
                     backward(cut.detach())
 
-        return min(_seconds(route, batches) for _ in range(3)) / step
+        # Each follows a real step, and so meets the caches as that leaves them.
+        steps, rests = [], {True: [], False: []}
+        for batch, routed in itertools.product(batches, rests):
+            steps.append(_seconds(lambda own: loop.step([store.feed(own)]), batch))
+            rests[routed].append(_seconds(without_components, batch, routed))
+        return (median(rests[True]) - median(rests[False])) / median(steps)
 
 
-def _seconds(function, batches):
+def _seconds(function, *arguments):
     started = time.perf_counter()
-    for batch in batches:
-        function(batch)
+    function(*arguments)
     return time.perf_counter() - started
 
 
