@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 from streamrun.graph.values import Padded, Partial, Value, map_rows
 
+Spans = tuple[tuple[int, int], ...]  # the start and stop of runs of rows
+
 
 class Cover(NamedTuple):
     """The rows of these data sets, by their position in the config, for which all these mask streams are true."""
@@ -27,7 +29,7 @@ def union_mask(name: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]) -> tuple[tuple[int, int], ...]:
+def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]) -> Spans:
     """Where the rows of the `wanted` data sets lie among those of the data sets in `among`."""
     found: list[tuple[int, int]] = []
     start = 0
@@ -39,11 +41,12 @@ def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]
     return tuple(found)
 
 
-def cut(values: Tensor, pieces: tuple[tuple[int, int], ...]) -> Tensor:
+def cut(value: Any, pieces: Spans) -> Any:
+    if isinstance(value, Padded):
+        return Padded(cut(value.values, pieces), cut(value.lengths, pieces))
     if len(pieces) == 1:
-        start, stop = pieces[0]
-        return values if stop - start == values.shape[0] else values[start:stop]
-    return torch.cat([values[:0], *(values[start:stop] for start, stop in pieces)])
+        return value[pieces[0][0] : pieces[0][1]]
+    return torch.cat([value[:0], *(value[start:stop] for start, stop in pieces)])
 
 
 def padded_to(value: Padded, time: int) -> Padded:
@@ -52,7 +55,7 @@ def padded_to(value: Padded, time: int) -> Padded:
 
 
 @lru_cache(maxsize=4096)
-def _rows_in(counts: tuple[int, ...], datasets: frozenset[int]) -> int:
+def rows_in(counts: tuple[int, ...], datasets: frozenset[int]) -> int:
     return sum(counts[index] for index in datasets)
 
 
@@ -70,7 +73,7 @@ class Routes:
     def size(self, cover: Cover) -> int:
         if cover.masks:
             return self.places(Cover(cover.datasets), cover).shape[0]
-        return _rows_in(self.counts, cover.datasets)
+        return rows_in(self.counts, cover.datasets)
 
     def chosen(self, cover: Cover) -> Tensor:
         """True at the batch's rows that the cover holds."""
@@ -103,8 +106,7 @@ class Routes:
         if have.masks or want.masks:
             places = self.places(have, want)
             return map_rows(lambda rows: rows.index_select(0, places), value)
-        pieces = spans(self.counts, have.datasets, want.datasets)
-        return map_rows(lambda rows: cut(rows, pieces), value)
+        return cut(value, spans(self.counts, have.datasets, want.datasets))
 
     def shared_rows(self, names: Iterable[str], cover: Cover) -> list[Value] | None:
         """The streams cut to the cover's rows, or None if it has none."""

@@ -31,26 +31,30 @@ def routing_share():
 
     from streamrun.engine.machine import torch_settings
     from streamrun.engine.ranks import Ranks
+    from streamrun.graph.program import Program
     from streamrun.runs.assembly import assemble
     from streamrun.runs.setup import prepare
 
     setup = prepare(EXAMPLE, ["training.device=cpu"])
     with torch_settings(setup.experiment.training, setup.graph.device):
         loop = assemble(setup, Ranks()).loop
-        store, program, epoch = loop.store, copy.copy(loop.step.program), loop.plan.epoch(0)
+        store, program, epoch = loop.store, loop.step.program, loop.plan.epoch(0)
         batches = [epoch[index] for index in range(len(epoch))]
         stored = store.streams(*store.feed(batches[0]))
         answers, inputs = program.run(dict(stored), batches[0].counts).streams, []
-        program.nodes = [copy.copy(node) for node in program.nodes]
-        for node in program.nodes:
+        stubs = [copy.copy(node) for node in program.nodes]
+        for node in stubs:
             node.call = lambda *values, answer=answers[node.name]: (inputs.extend(values), answer)[1]
+        programs = {routed: Program(setup.graph, []) for routed in (True, False)}
+        for routed, stubbed in programs.items():
+            stubbed.nodes, stubbed.routed = stubs, routed
 
         def without_components(batch, routed):
             inputs.clear()
-            positions, program.routed = torch.from_numpy(batch.positions), routed
+            positions = torch.from_numpy(batch.positions)
             for name, own in store.stored.items():
                 own.values.index_select(0, store._index(name, batch.counts, positions) if routed else positions[:0])
-            routes = program.run(dict(stored), batch.counts)
+            routes = programs[routed].run(dict(stored), batch.counts)
             for node in loop.step._held if routed else ():
                 routes.shared_rows(node.sources, node.cover)
             for cut in inputs:
