@@ -3,6 +3,9 @@
 import os
 import statistics
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 from tests.support import SHARED, read_csv
 
@@ -12,16 +15,16 @@ EXAMPLES = SHARED / "examples"
 def run(bench, overrides=(), repeats=3):
     if not EXAMPLES.is_dir():
         return bench.not_run("checkpoints and ranks", f"the examples are not at {EXAMPLES}")
-    for name, length in (("adult", []), ("mnist_mlp", []), ("sms", ["training.epochs=2"])):
-        arguments = ["-m", "tests.benchmarks.resuming", EXAMPLES / f"{name}.yaml", *(overrides or length)]
-        shares = [float(bench.python(*arguments).stdout) for _ in range(repeats)]
-        bench.report(f"checkpoints, share of training time: {name}", statistics.median(shares), "%", at_most=3)
+    for name, epochs, pairs in (("adult", 5, 5 * repeats), ("mnist_mlp", 2, 3 * repeats), ("sms", 1, 3 * repeats)):
+        arguments = [EXAMPLES / f"{name}.yaml", pairs, f"training.epochs={epochs}", *overrides]
+        added, on_loop = map(float, bench.python("-m", "tests.benchmarks.resuming", *arguments).stdout.split())
+        bench.report(f"{name}: training time that checkpoints add", added, "%", at_most=3)
+        bench.report(f"{name}: share that the loop itself spends on them", on_loop, "%")
 
     work = "MNIST convnet, an epoch on two ranks of one thread"
     if (os.cpu_count() or 1) < 2:
         return bench.not_run(work, "it needs two cores")
-    settings = ["training.epochs=1", "training.threads=1", "training.device=cpu"]
-    settings = list({setting.partition("=")[0]: setting for setting in (*settings, *overrides)}.values())
+    settings = ["training.epochs=1", "training.threads=1", "training.device=cpu", *overrides]
 
     def seconds(ranks):
         folder = bench.fresh()
@@ -32,38 +35,35 @@ def run(bench, overrides=(), repeats=3):
     bench.compare(work, two, "one rank", one, at_least=1.6)
 
 
-def checkpoint_share(config, overrides):
-    """In percent: the time that the loop spends on checkpoints, and all the CPU time of the thread that writes them.
-
-    Two runs differ by more than a few percent from noise alone, so the parts are timed within one.
-    """
-    import time
-    from pathlib import Path
-
+def checkpoint_cost(config, pairs, overrides):
+    """In percent: the median over runs with and without checkpoints in turn, and the time within `Loop._save`."""
     from streamrun.cli.shared import load_libraries
 
     load_libraries()
-    from streamrun.engine import loop
-    from streamrun.runs.keeper import Keeper
+    from streamrun.engine.loop import Loop
+    from streamrun.errors import Failure
     from streamrun.runs.training import train
 
-    def timed(owner, name, clock):
-        function, spent = getattr(owner, name), []
-
+    def timed(function, spent):
         def timing(*arguments):
-            started = clock()
+            started = time.perf_counter()
             result = function(*arguments)
-            spent.append(clock() - started)
+            spent.append(time.perf_counter() - started)
             return result
 
-        setattr(owner, name, timing)
-        return spent
+        return timing
 
-    whole = timed(loop.Loop, "run", time.perf_counter)
-    parts = [timed(loop.Loop, "_save", time.perf_counter), timed(Keeper, "_write", time.thread_time)]
-    train(Path(config), overrides)
-    return 100 * sum(map(sum, parts)) / sum(whole)
+    runs, saves = [], []
+    Loop.run, save = timed(Loop.run, runs), timed(Loop._save, saves)
+    for _ in range(pairs):
+        Loop._save = save
+        train(config, overrides)
+        Loop._save = lambda *arguments: None
+        with suppress(Failure):  # once trained, it finds no best weights
+            train(config, overrides)
+    ratios = [saving / bare for saving, bare in zip(runs[::2], runs[1::2], strict=True)]
+    return 100 * (statistics.median(ratios) - 1), 100 * sum(saves) / sum(runs[::2])
 
 
 if __name__ == "__main__":
-    print(checkpoint_share(sys.argv[1], sys.argv[2:]))
+    print(*checkpoint_cost(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
