@@ -189,6 +189,8 @@ class Ranks:
             with suppress(RuntimeError):
                 if self._store and self._store.check(["failure"]):
                     raise RankLost(self._store.get("failure").decode()) from error
+            if "NCCL" in str(error) or "CUDA" in str(error):  # which may be this rank's own trouble
+                raise RankLost(f"The ranks could not exchange their results: {error}") from error
             silent = "imed out" in str(error)
             what = "did not answer in time (training.rank_timeout)" if silent else "died, or cannot be reached"
             raise RankLost(f"Another rank {what}.") from error

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from streamrun.config.tree import shown
 from streamrun.config.yaml_text import to_yaml
+from streamrun.engine.loop import Loop
 from streamrun.errors import Mistake, Problem, Problems
 from streamrun.graph.declaration import EXPORTER
 from streamrun.runs import checkpoints
@@ -23,6 +26,8 @@ _CAN_CHANGE = re.compile(
     r"checkpoint_seconds|keep|device|precision|threads|scoring_batch_size|capture|deterministic|rank_timeout|"
     r"trackers|optimizer\.(lr|weight_decay|betas|eps)|schedule(\..*)?|stop_at(\..*)?|early_stopping(\.patience|\.min_delta)?)"
 )
+_LIMITS = ("training.epochs", "training.steps")
+_STOPPING_RULES = ("training.early_stopping", "training.stop_at")
 _CHOSEN_BY_MACHINE = ("threads", "scoring_batch_size")
 _ABSENT = "not set"
 
@@ -58,6 +63,13 @@ def adopt_choices(setup: Setup, saved: Saved) -> None:
             setattr(setup.experiment.training, name, saved.record["config"]["training"][name])
 
 
+def share_threads(setup: Setup, from_own_config: bool) -> None:
+    """More ranks than before cannot each have the threads that were chosen for fewer."""
+    training, overridden = setup.experiment.training, "training.threads" in dict(setup.experiment.overrides)
+    if not (overridden if from_own_config else _written(setup, "training.threads")):
+        training.threads = min(training.threads or 1, torch.get_num_threads())
+
+
 def changes(setup: Setup, saved: Saved) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each key that differs."""
     found = _differences(saved.record["config"], json.loads(json.dumps(setup.resolved())), "")
@@ -83,6 +95,18 @@ def require_continuable(setup: Setup, saved: Saved, directory: RunDirectory, may
         for problem in _changed_data(setup, saved.record["data"]):
             problems.add(*problem)
     problems.raise_any()
+
+
+def require_steps_left(loop: Loop, setup: Setup, saved: Saved, directory: RunDirectory) -> None:
+    """A changed stopping rule revokes an early stop. A new limit must leave something to train."""
+    changed = changes(setup, saved)
+    if any(key.startswith(_STOPPING_RULES) for key in changed):
+        loop.progress.stopped = None
+    if (reason := loop.reason()) and (saved.record["status"] == "finished" or changed.keys() & _LIMITS):
+        remedy = " or ".join(_STOPPING_RULES if loop.progress.stopped else _LIMITS)
+        raise Mistake(
+            f"{directory} would take no further step after step {loop.progress.step:,} ({reason}). Change {remedy}."
+        )
 
 
 def _can_change(key: str, setup: Setup, saved: Saved) -> bool:

@@ -48,14 +48,19 @@ class _Donor:
 class Loads:
     """Made before the graph is built, to give it `encoders`. `apply` then gives it the weights."""
 
-    def __init__(self, wiring: Wiring, problems: Problems) -> None:
+    def __init__(self, wiring: Wiring, fitted: Mapping[str, Any] | None, problems: Problems) -> None:
+        """With `fitted`, the run exists and holds all that it loaded. The other run may be gone."""
         self.nodes = {name: node for name, node in wiring.nodes.items() if node.sound}
         self.outline = {name: node.outline() for name, node in self.nodes.items()}
         self.encoders: dict[str, Mapping[str, Any]] = {}
         self._weights: dict[str, dict[str, Any]] = {}
         self._askers: dict[str, Node] = {}  # the component whose `load` brought each encoder
+        self.settings: dict[str, Any] = dict(fitted.get("loaded", {})) if fitted else {}
+        for name in self.settings.keys() & self.nodes.keys():
+            with problems.collect():
+                _inherit_parameters(self.nodes[name], self.settings[name], "another run")
         donors: dict[tuple[Path, str], _Donor] = {}
-        for node in self.nodes.values():
+        for node in () if fitted else self.nodes.values():
             if (load := node.common.load) and not node.common.like:
                 _, place, key = node.problem("", "load")
                 with problems.collect(place, key):
@@ -127,20 +132,19 @@ class Loads:
             other = self._askers[owner.name].name
             raise Mistake(f"needs '{owner.name}' fitted as {where} was, and '{other}' needs it fitted otherwise.")
         self._askers.setdefault(owner.name, asker)
-        _inherit_parameters(owner, donor.pipeline[donor.original(old)], where)
+        own = owner.declaration.parameters.arguments
+        self.settings[owner.name] = {k: v for k, v in donor.pipeline[donor.original(old)].items() if k in own}
+        _inherit_parameters(owner, self.settings[owner.name], where)
 
 
-def _inherit_parameters(encoder: Node, old: Mapping[str, Any], where: str) -> None:
+def _inherit_parameters(encoder: Node, settings: Mapping[str, Any], where: str) -> None:
     """A vocabulary means the same only under the same settings, such as `lowercase`."""
-    parameters = encoder.declaration.parameters
-    settings = {key: value for key, value in old.items() if key in parameters.arguments}
-    theirs = parameters.read(from_python(settings, encoder.tree.origin), encoder.key)
-    for key in settings.keys() - {
-        *encoder.declaration.references,
-        *getattr(encoder.declaration.target, "adjustable", ()),
-    }:
+    declaration = encoder.declaration
+    theirs = declaration.parameters.read(from_python(settings, encoder.tree.origin), encoder.key)
+    free = {*declaration.references, *getattr(declaration.target, "adjustable", ())}
+    for key in (key for key in settings if key not in free):
         if key in encoder.tree and encoder.parameters[key] != theirs[key]:
-            message = f"must stay {json.dumps(old[key])}, since the fitted state comes from {where}. Leave it out."
+            message = f"must stay {json.dumps(settings[key])}, since the fitted state comes from {where}. Leave it out."
             raise Mistake(encoder.problem(message, key))
         encoder.parameters[key] = theirs[key]
 

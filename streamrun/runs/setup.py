@@ -51,6 +51,7 @@ class Setup:
     components: Catalog
     readers: Catalog
     trackers: list[TrackerChoice]
+    loaded: dict[str, Any]  # the settings that encoders took over from another run
 
     @property
     def splits(self) -> list[str]:
@@ -119,11 +120,10 @@ def prepare(
     for name in streams:
         with problems.collect(COMMAND_LINE):
             asked.append(wiring.resolve(name))
-    loads = Loads(wiring, problems) if fitted is None else None  # a run's own checkpoints hold what it loaded
-    encoders = loads.encoders if loads else (fitted or {})["encoders"]
+    loads = Loads(wiring, fitted, problems)
+    encoders = fitted["encoders"] if fitted else loads.encoders
     graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None)
-    if loads:
-        loads.apply(graph, problems)
+    loads.apply(graph, problems)
 
     optimizer = schedule = None
     with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
@@ -139,7 +139,7 @@ def prepare(
     assert optimizer
     training.threads = training.threads or choose_threads(graph, training)
     training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
-    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers)
+    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads.settings)
 
 
 def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:

@@ -1,6 +1,5 @@
 """The `train` job: starts a run or goes on with one, and records how it ended."""
 
-import json
 import secrets
 import shlex
 import signal
@@ -15,24 +14,21 @@ from streamrun.config.yaml_text import to_yaml
 from streamrun.engine.diagnosis import explain
 from streamrun.engine.loop import Loop
 from streamrun.engine.machine import torch_settings
-from streamrun.engine.ranks import RankLost, Ranks
+from streamrun.engine.ranks import RankLost, Ranks, launched_size
 from streamrun.errors import Failure, Interrupted, Mistake
-from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.runs import checkpoints
 from streamrun.runs.assembly import Assembly, assemble, data_notes
-from streamrun.runs.continuing import Saved, adopt_choices, changes, require_continuable
+from streamrun.runs.continuing import Saved, adopt_choices, require_continuable, require_steps_left, share_threads
 from streamrun.runs.directory import RunDirectory
 from streamrun.runs.keeper import frozen_weights
 from streamrun.runs.listener import Listener, together
-from streamrun.runs.provenance import data_fingerprints, now, own_modules, provenance
+from streamrun.runs.provenance import now, own_modules, provenance
 from streamrun.runs.recorder import Follower, Recorder
 from streamrun.runs.results import Outcome, conclude
 from streamrun.runs.setup import Config, Setup, prepare
+from streamrun.runs.sharing import require_shareable
 from streamrun.runs.signals import Signals, Stop
 from streamrun.runs.tracking import Tracking
-
-_LIMITS = ("training.epochs", "training.steps")
-_STOPPING_RULES = ("training.early_stopping", "training.stop_at")
 
 
 def train(
@@ -74,7 +70,7 @@ class _Job:
                 setup = self._prepare(config, overrides, seed)
                 self.stack.enter_context(torch_settings(setup.experiment.training, setup.graph.device))
                 assembly = self._assemble(setup)
-            self._require_one_experiment(setup)
+            require_shareable(setup, self.ranks)
             self.stack.enter_context(self.signals.handled())
             with self.ranks.together():
                 record = self._write_experiment(setup) if self.ranks.leads else {}
@@ -119,13 +115,11 @@ class _Job:
             raise Mistake(f"{self.directory} holds a run, and it cannot go on like this:", *mistake.problems) from None
         adopt_choices(setup, saved)
         require_continuable(setup, saved, self.directory, may_change=self.resuming)
+        if self.ranks.size > saved.record["ranks"]:
+            share_threads(setup, self.resuming)
         return setup
 
     def _assemble(self, setup: Setup) -> Assembly:
-        for node in setup.graph.having(LOSS, METRIC) if self.ranks.size > 1 else ():
-            if getattr(node.instance, "compares_rows", False):
-                message = "compares the rows of a batch, and each rank would see only some. Train it on one rank."
-                raise Mistake(node.problem(message))
         if not (self.saved and self.saved.last):
             return assemble(setup, self.ranks)
         self.last = weights, state = self.saved.last
@@ -133,31 +127,8 @@ class _Job:
         setup.graph.load_weights(weights)  # before encoding, which may run frozen components
         assembly = assemble(setup, self.ranks)
         assembly.loop.restore(state["loop"])
-        changed = list(changes(setup, self.saved))
-        if any(key.startswith(_STOPPING_RULES) for key in changed):
-            assembly.loop.progress.stopped = None
-        was_finished = self.saved.record["status"] == "finished"
-        if (reason := assembly.loop.reason()) and (was_finished or set(changed).intersection(_LIMITS)):
-            remedy = _STOPPING_RULES if assembly.loop.progress.stopped else _LIMITS
-            raise Mistake(
-                f"{self.directory} would take no further step after step {state['step']:,} ({reason}). "
-                f"Change {' or '.join(remedy)}."
-            )
+        require_steps_left(assembly.loop, setup, self.saved, self.directory)
         return assembly
-
-    def _require_one_experiment(self, setup: Setup) -> None:
-        if self.ranks.size > 1:
-            rows = {name: found["splits"] for name, found in data_fingerprints(setup).items()}
-            plan = {
-                key: value for key, value in setup.resolved()["training"].items() if key not in ("threads", "device")
-            }
-            shapes = {name: getattr(weight, "shape", None) for name, weight in setup.graph.weights().items()}
-            own = {"data": rows, "seed": setup.experiment.seed, "training section": plan, "weights": shapes}
-            own["fitted encoders"] = json.dumps(setup.graph.fitted()["encoders"])
-            leaders = self.ranks.leaders(own)
-            with self.ranks.together():
-                for what in (what for what in own if own[what] != leaders[what]):
-                    raise Mistake(f"this rank and rank 0 differ in their {what}. All need the same config and files.")
 
     def _write_experiment(self, setup: Setup) -> dict[str, Any]:
         """run.json comes last: a directory without it can be started over."""
@@ -174,14 +145,15 @@ class _Job:
                 self.listener.say(f"{file} has changed since the run began. The run goes on with it as it is now.")
             directory.write(copy, content)
         if not self.last:
-            directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(setup.graph.fitted())))
+            fitted = setup.graph.fitted() | {"loaded": setup.loaded}
+            directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(fitted)))
             if frozen := frozen_weights(setup.graph):
                 directory.write(directory.frozen, checkpoints.sealed(checkpoints.pack(frozen, {})))
         directory.write(directory.config, to_yaml(setup.resolved()).encode())
-        record = {"name": setup.experiment.name, "status": "running", "reason": None, "started": now(), "resumed": []}
-        record |= {"ended": None, "ranks": self.ranks.size, **provenance(setup)}
+        record: dict[str, Any] = {"name": setup.experiment.name, "status": "running", "reason": None}
+        record |= {"started": now(), "resumed": [], "ended": None, "ranks": self.ranks.size, **provenance(setup)}
         if before := self.saved and self.saved.record:
-            record |= {key: before[key] for key in ("started", "git", "module_folders")}
+            record |= {key: before[key] for key in ("started", "git", *["module_folders"] * self.resuming)}
             record["resumed"] = [*before["resumed"], now()]
         directory.write_record(record)
         directory.keep_spare_room()
@@ -253,6 +225,8 @@ class _Job:
             yield
         except (Exception, KeyboardInterrupt) as error:
             command, step = _resume_command(self.directory), assembly.loop.progress.step
+            if self.ranks.size > 1:
+                command += f" --devices {self.ranks.size}" if launched_size() == 1 else "  # or the same launch again"
             if isinstance(error, KeyboardInterrupt):
                 number = getattr(error, "signal", signal.SIGINT)
                 reason = f"Stopped by {signal.Signals(number).name} after step {step:,}."

@@ -76,6 +76,8 @@ def test_the_new_run_needs_the_other_no_longer(project, donor):
     run = project.path / "failed"
     project.run("train", "renamed.yaml", "training.optimizer={type: sgd, lr: 1e39}", "--run-dir", run, status=1)
     shutil.rmtree(donor)
+    again = project.run("train", "renamed.yaml", "training.optimizer={type: sgd, lr: 1e39}", "--run-dir", run, status=1)
+    assert "Going on after step 0." in again.stderr
     assert "Going on after step 0." in project.run("train", "--resume", run, "training.optimizer.lr=0.1").stderr
     assert remains(run) == expected
     assert len(project.streams(run, "head")) == 2

@@ -13,6 +13,7 @@ from tests.processes import PATIENCE, Command, record, remains, until, weights
 from tests.runs.stopping import write_experiment
 from tests.support import ROOT, read_csv, table_text
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 NO_DROPOUT = "pipeline.hidden.dropout=0"
 TWO_TASKS = """\
 seed: 1
@@ -41,6 +42,12 @@ def config(project):
 def on_ranks(size, *arguments, status=0, trap=":0", before=None):
     command = Command("train", *arguments, "--devices", size, environment={"TRAP": trap}, before=before)
     return command.ends(status)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def assert_alike(run, other):
@@ -94,7 +101,8 @@ def test_each_rank_gets_one_task_alone(project, config):
 def test_a_signal_to_one_rank_stops_all_and_they_go_on_exactly(project, config):
     overrides = ["pipeline.normed={type: torch.nn.BatchNorm1d, inputs: trap}", "pipeline.logits.inputs=normed"]
     run, unbroken = project.path / "run", project.path / "unbroken"
-    assert "after step 6" in on_ranks(2, config, *overrides, "--run-dir", run, status=143, trap="SIGTERM:6:1")
+    output = on_ranks(2, config, *overrides, "--run-dir", run, status=143, trap="SIGTERM:6:1")
+    assert output.endswith("after step 6. To go on:\nstreamrun train --resume run --devices 2\n")
     on_ranks(2, "--resume", run)
     on_ranks(2, config, *overrides, "--run-dir", unbroken)
     assert remains(run) == remains(unbroken)
@@ -139,18 +147,24 @@ def test_mistakes_are_told_once_and_leave_no_directory(project, config):
     assert not run.exists()
 
 
+def test_ranks_whose_data_differs_are_refused(project, config):
+    meeting = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    project.write("stale.csv", table_text(seed=1))
+    ranks = [
+        Command("train", config, f"data.table.train={file}", environment=meeting | {"RANK": str(rank)})
+        for rank, file in enumerate(["table.csv", "stale.csv"])
+    ]
+    assert all("this rank and rank 0 differ in their data" in rank.ends(2) for rank in ranks)
+
+
 def test_one_of_two_torchrun_commands_is_killed_and_started_again(project, config):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    run, unbroken, launchers = project.path / "run", project.path / "unbroken", []
+    run, unbroken, launchers, port = project.path / "run", project.path / "unbroken", [], free_port()
 
     def torchrun(node, trap=":0"):
         command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--max-restarts=1"]
         command += ["-m", "streamrun", "train", config, "--run-dir", run]
-        loopback = socket.if_indextoname(1)
-        environment = os.environ | {"TRAP": trap, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback}
+        environment = os.environ | LOOPBACK | {"TRAP": trap, "PYTHONPATH": str(ROOT)}
         launchers.append(subprocess.Popen(command, env=environment))
         return launchers[-1]
 

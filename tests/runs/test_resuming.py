@@ -1,12 +1,15 @@
+import functools
 import json
 import os
 import pickle
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
 
+from streamrun.components.augmentation import Augment
 from streamrun.errors import Mistake
 from streamrun.graph.store import Store
 from streamrun.runs.directory import RunDirectory
@@ -16,6 +19,19 @@ from tests import kills
 from tests.processes import Command, die_before_rename, record, remains, until, weights
 from tests.runs.stopping import CONFIG, write_experiment
 from tests.support import read_csv
+
+AUGMENTED = """\
+seed: 1
+data: {pictures: {train: same.npz}}
+pipeline:
+  pixels: {type: image, inputs: image}
+  moved: {type: augment, inputs: pixels, flip: 0.5, rotate: 30}
+  flat: {type: flatten, inputs: moved}
+  target: {type: labels, inputs: kind}
+  logits: {type: mlp, inputs: flat, size: target}
+  loss: {type: cross_entropy, inputs: [logits, target]}
+training: {epochs: 2, device: cpu}
+"""
 
 
 @pytest.fixture
@@ -304,3 +320,23 @@ def test_the_latest_run_is_the_one_most_recently_trained(project, config):
     assert RunDirectory.latest().path == second
     project.run("train", "--resume", first, "training.epochs=5")
     assert RunDirectory.latest().path == first
+
+
+def test_augmentation_is_the_same_on_any_number_of_threads_and_after_a_stop(project, monkeypatch):
+    """There are no workers: threads are the only thing that shares the making of a batch."""
+    np.savez("same.npz", image=np.tile(np.arange(64, dtype=np.uint8).reshape(8, 8), (6, 1, 1)), kind=np.arange(6) % 2)
+    config = project.write("augmented.yaml", AUGMENTED)
+    seen, forward = [], Augment.forward
+
+    @functools.wraps(forward)
+    def watched(self, *images):
+        moved = forward(self, *images)
+        seen.extend([moved] * (self.training and len(moved) == 6))
+        return moved
+
+    monkeypatch.setattr(Augment, "forward", watched)
+    for threads in (1, 4):
+        project.train(config, f"training.threads={threads}")
+    project.run("train", "--resume", project.train(config, "training.epochs=1"), "training.epochs=2")
+    assert len(seen) == 6 and all(torch.equal(batch, seen[index % 2]) for index, batch in enumerate(seen))
+    assert len(torch.cat(seen[:2]).unique(dim=0)) == 12

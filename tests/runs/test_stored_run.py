@@ -19,7 +19,7 @@ from tests.support import ROOT, read_csv
 
 STORED = Path(__file__).with_name("format1")
 SMALL = ["pipeline.logits.hidden=[4]", "training.epochs=3", "training.batch_size=128", "training.optimizer.lr=0.05"]
-SMALL += ["training.log_every=3", "training.device=cpu", "training.threads=1"]
+SMALL += ["pipeline.logits.dropout=0", "training.log_every=3", "training.device=cpu", "training.threads=1"]
 
 
 @pytest.fixture

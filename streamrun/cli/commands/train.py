@@ -7,7 +7,7 @@ from streamrun.cli.shared import existing, load_libraries, printable
 
 
 @click.command()
-@click.argument("words", nargs=-1, metavar="[CONFIG] [KEY=VALUE]...")
+@click.argument("words", nargs=-1, type=click.Path(), metavar="[CONFIG] [KEY=VALUE]...")
 @click.option(
     "--run-dir",
     type=click.Path(path_type=Path),

@@ -22,7 +22,7 @@ pipeline:
     size: target
     hidden: [4]
     activation: relu
-    dropout: 0.1
+    dropout: 0.0
     norm: none
   loss:
     type: cross_entropy
