@@ -221,6 +221,8 @@ def test_a_sweep_is_continued_only_as_it_began(project):
     project.classifier()
     sweep(project, "--seeds", 2)
     assert "another sweep" in project.refused("sweep", "config.yaml", "--seeds", 3, "--run-dir", "sweep")
+    project.run("train", "--resume", "sweep/002", "training.epochs=3")
+    assert "sweep/002 has since been trained with other settings" in project.refused("sweep", "--resume", "sweep")
     project.classifier(rows=101)
     assert "has changed" in project.refused("sweep", "--resume", "sweep")
 

@@ -164,6 +164,8 @@ class Sweep:
         self.groups.append(Group(trials))
         for trial in trials:
             self._look_at(trial)
+            if (run := trial.run) and self.ledger.configs.get(trial.name) not in (None, cache.key_of(run.config)):
+                raise Mistake(f"{run.directory} has since been trained with other settings. Move it out of the sweep.")
             trial.status = "finished" if trial.run and trial.run.status == "finished" else "waiting"
         return trials
 
@@ -173,6 +175,8 @@ class Sweep:
 
     def _ended(self, trial: Trial, reason: str | None, stopping: bool) -> None:
         self._look_at(trial)
+        if trial.run:
+            self.ledger.configs[trial.name] = cache.key_of(trial.run.config)
         recorded = trial.run and trial.run.status
         if recorded == "finished":
             trial.status = "finished"

@@ -30,6 +30,7 @@ class Ledger:
     digest: str = ""  # of the config and its data
     points: list[Point] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # reasons by trial
+    configs: dict[str, str] = field(default_factory=dict)  # a digest by trial, as the sweep left it
     ranking: list[str] = field(default_factory=list)  # trials, the best first
 
     @classmethod
