@@ -49,10 +49,14 @@ class Source:
         self.spans: dict[Path, tuple[int, int]] = {}  # that, and the row after its last
         tables = {}
         for column, files in self.files.items():
-            each = [pa.ipc.open_stream(content.slice(next(offsets))).read_all() for _ in files]
-            self._starts[column] = list(itertools.accumulate(map(len, each), initial=0))
+            read = {f: pa.ipc.open_stream(content[at:]).read_all() for f in files if (at := next(offsets)) is not None}
+            if not read:
+                raise Mistake(Problem("holds no rows.", shown(files[0])))
+            self.notes += [f"{shown(file)} holds no rows." for file in files if file not in read]
+            self._starts[column] = list(itertools.accumulate((len(read.get(f, ())) for f in files), initial=0))
             self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
-            tables[column] = joined(files, [t.rename_columns(matched(t.column_names, wanted)) for t in each])
+            named = [table.rename_columns(matched(table.column_names, wanted)) for table in read.values()]
+            tables[column] = joined(list(read), named)
         self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
 
     @cached_property
@@ -109,9 +113,12 @@ class Source:
         title = f"Reading {shown(self._all[0])}{f' and {len(self._all) - 1:,} more' * bool(self._all[1:])}"
         with progress.task(title, len(self._all) if self._all[1:] else None, shown=self.is_large) as advance:
             for file in self._all:
-                offsets.append(stream.tell())
-                if (first := next(batches := self._read(file), None)) is None:
-                    raise Mistake(Problem("holds no rows.", shown(file)))
+                first = next(batches := self._read(file), None)
+                offsets.append(None if first is None else stream.tell())
+                if first is None:  # jobs that write shards often leave some with only a header
+                    if not file.stat().st_size:
+                        raise Mistake(Problem("holds no rows.", shown(file)))
+                    continue
                 with pa.ipc.new_stream(stream, first.schema) as writer:
                     for batch in itertools.chain([first], batches):
                         if not batch.schema.equals(first.schema):

@@ -5,13 +5,15 @@ import os
 import tarfile
 import threading
 import zipfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from streamrun.data import archives, progress
 from streamrun.data.files import expand
@@ -85,6 +87,16 @@ def test_shards_and_globs_come_in_a_fixed_order(project):
     assert "set [a]/*.csv" in project.refused("validate", config(project, "set [a]", format="csv"))
 
 
+def test_a_shard_with_only_a_header_is_noted_and_an_empty_one_refused(project):
+    for name, text in {"a": "x\n", "b": "x\n1\n", "c": "x\n", "d": "x\nbad\n"}.items():
+        project.write(f"{name}.csv", text)
+    assert cells(project, "*.csv") == ["1", "bad"]
+    assert "c.csv holds no rows" in project.run("validate", "config.yaml").stdout
+    assert "d.csv:2 " in project.refused("validate", "config.yaml", "pipeline.n={type: numbers, inputs: x}")
+    project.write("c.csv", "")
+    assert "c.csv  holds no rows" in project.refused("validate", "config.yaml")
+
+
 def test_rows_do_not_reach_two_splits_in_silence(project):
     for name in ("a", "test"):
         project.write(f"{name}.csv", "x,part\n1,fit\n2,held\n")
@@ -154,6 +166,7 @@ def test_a_path_goes_on_inside_an_archive(project, name, pack):
         ("a.tar.gz", tarred({f"{n}": b"" for n in range(300)}), "would grow past 1 MB"),
         ("a.zip", zipped({"d/" * 70 + "x": b""}), "nests"),
         ("a.zip", zipped({"x": b"", "x/y": b""}), "damaged"),
+        ("a.tar.gz", tarred({"name": bytes(2**21)}, tarfile.GNUTYPE_LONGNAME), "impossible size"),
         ("a.zip", b"not an archive", "damaged"),
         ("a.tar.gz", tarred({"a.csv": table_text().encode()})[:-200], "damaged"),
         ("a.tar.gz", tarred({"a.csv": table_text().encode()})[:-8] + bytes(8), "damaged"),
@@ -166,6 +179,16 @@ def test_unsafe_and_damaged_archives_are_refused(project, monkeypatch, name, con
     project.write(name, content)
     assert message in project.refused("validate", config(project, f"{name}/a.csv"))
     assert {file.name for file in project.path.rglob("*") if file.is_file()} == {name, "config.yaml"}
+
+
+@pytest.mark.parametrize(("name", "pack"), [("set.zip", zipped), ("set.tar.gz", tarred)])
+@given(changes=st.lists(st.tuples(st.floats(0, 0.999), st.integers(0, 255)), min_size=1, max_size=3))
+def test_a_mangled_archive_gives_its_content_or_a_mistake(project, name, pack, changes):
+    content = bytearray(pack({"a.csv": b"x\n1\n"}))
+    for place, byte in changes:
+        content[int(place * len(content))] = byte
+    with suppress(Mistake):
+        assert expand(str(project.write(name, bytes(content)) / "a.csv"))[0].read_bytes() == b"x\n1\n"
 
 
 def test_an_absolute_name_in_an_archive_is_refused(project):
