@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from streamrun.engine.neighbours import Neighbours
 from streamrun.engine.optimizer import Gradients
 from streamrun.errors import Failure, Mistake
 from streamrun.graph.values import Loss
@@ -24,16 +25,17 @@ class RankLost(Failure):
 
 
 class Ranks:
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
-        self.rank, self.size, self._store = rank, size, store
+    def __init__(self, rank: int = 0, size: int = 1, neighbours: Neighbours | None = None) -> None:
+        self.rank, self.size, self._neighbours = rank, size, neighbours
+        self._store: Any = None
         self.wish: Callable[[], int] = int  # what this rank asks of the loop. It travels with the losses.
         self._wishes = [0.0]
         self._group: Any = None
 
     @classmethod
     @contextmanager
-    def joined(cls, rank: int, size: int, store: Any) -> Iterator["Ranks"]:
-        ranks = cls(rank, size)
+    def joined(cls, rank: int, size: int, store: Any, neighbours: Neighbours | None = None) -> Iterator["Ranks"]:
+        ranks = cls(rank, size, neighbours)
         with ranks._talking():
             ranks._store = _fresh_part(store, rank, size)
             distributed.init_process_group("gloo", store=ranks._store, rank=rank, world_size=size, timeout=_START_UP)
@@ -65,6 +67,8 @@ class Ranks:
 
     def begin_training(self, device: torch.device, timeout: float) -> None:
         """From here on, a rank that is silent for `timeout` seconds counts as dead."""
+        if self._neighbours:
+            self._neighbours.timeout = timeout
         if self.size > 1:
             self.gather(None)
             with self._talking():
@@ -174,6 +178,8 @@ class Ranks:
 
     def _sum(self, own: Tensor) -> Tensor:
         with self._talking():
+            if self._neighbours and self._neighbours.can_sum(own):
+                return self._neighbours.sum(own)
             if own.is_cuda or own.nbytes * self.size > _GATHERED_BYTES:
                 self._group.allreduce([own]).wait()
                 return own
