@@ -42,7 +42,7 @@ def kill(example, run, logged_bytes, draw):
         return steps.exists() and steps.stat().st_size >= min(1, share) * logged_bytes
 
     until(lambda: is_there() or not command.process.is_alive(), pause=0.001)
-    time.sleep(draw.uniform(0, 0.01 if share < 1 else 0.04))
+    time.sleep(draw.uniform(0, 0.01))
     command.process.kill()
     assert command.wait() in (0, -signal.SIGKILL), command.output
     return not (run / "run.json").exists() or record(run)["status"] != "finished"

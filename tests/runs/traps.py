@@ -22,7 +22,7 @@ class Trap(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
 
     def forward(self, x: Features) -> Features:
-        if not self.training:
+        if not (self.training and torch.is_grad_enabled()):  # the dry run has no gradients
             return x
         self.steps += 1
         match sprung(int(self.steps)):
