@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from streamrun.components import hub
+from streamrun.components.layers import Linear
 from streamrun.components.pooling import Pool
 from streamrun.data.image_column import File, ImageFiles, arrays_of, holds_arrays
 from streamrun.errors import import_extra
@@ -19,6 +20,7 @@ from streamrun.graph import Column, Count, FilePath, Mistake, Padded, Port, Ragg
 
 __all__ = ["Pretrained", "PretrainedPixels", "PretrainedTokens"]
 
+_GROUP = 6
 _SENTENCE_STEPS = {"Transformer", "Pooling", "Normalize"}
 _POOLING = {"mean_tokens": "mean", "cls_token": "first", "cls": "first", "max_tokens": "max", "lasttoken": "last"}
 
@@ -201,6 +203,9 @@ class Pretrained(nn.Module):
         with hub.library() as transformers:
             config, options = self._config(transformers)
             self.model = self._encoder(transformers.AutoModel.from_config(config, **options))
+        for layer in self.model.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = Linear
         self.model.to(memory_format=torch.channels_last)
 
     def initialise(self) -> None:
@@ -217,8 +222,15 @@ class Pretrained(nn.Module):
         return self._of_text(x) if isinstance(x, Padded) else self._of_images(x)
 
     def _of_text(self, x: Padded) -> Tensor:
-        # Padding may reach past the last position that the model has.
-        real = Padded(x.values[:, : self.recipe["max_length"]], x.lengths)
+        if x.values.device.type != "cpu" or len(x.lengths) <= _GROUP:
+            return self._of_texts_up_to(x, self.recipe["max_length"])
+        # A CPU pays for every step of padding, so rows of similar length go together.
+        order = x.lengths.argsort(stable=True)
+        groups = (Padded(x.values[rows], x.lengths[rows]) for rows in order.split(_GROUP))
+        return torch.cat([self._of_texts_up_to(g, max(1, int(g.lengths[-1]))) for g in groups])[order.argsort()]
+
+    def _of_texts_up_to(self, x: Padded, longest: int) -> Tensor:
+        real = Padded(x.values[:, :longest], x.lengths)
         states = self.model(input_ids=real.values, attention_mask=real.mask.long()).last_hidden_state
         if self.output == "states":
             return nn.functional.pad(states, (0, 0, 0, x.values.shape[1] - states.shape[1]))

@@ -13,7 +13,7 @@ from streamrun.errors import Mistake
 from streamrun.runs import checkpoints
 from tests.support import ROOT
 
-TEXTS = ["The cat sat", "a dog", "", "the dog sat on the cat " * 5, "cats", "a cat"]
+TEXTS = ["The cat sat", "a dog", "", "the dog sat on the cat " * 5, "cats", "a cat", "dog", "a dog sat on a cat"]
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 CONFIG = """\
 seed: 1
@@ -40,7 +40,7 @@ def transformers():
 @pytest.fixture
 def pictures(project):
     random = np.random.default_rng(0)
-    images = [Image.fromarray(random.integers(256, size=(40 + n, 60 - n, 3), dtype=np.uint8)) for n in range(6)]
+    images = [Image.fromarray(random.integers(256, size=(40 + n, 60 - n, 3), dtype=np.uint8)) for n in range(8)]
     for number, image in enumerate(images):
         image.save(f"{number}.png")
     project.write("rows.csv", "text,image,kind\n" + "".join(f"{t},{n}.png,{n % 2}\n" for n, t in enumerate(TEXTS)))
@@ -114,7 +114,7 @@ def test_images_give_the_librarys_vector_and_maps(project, pictures, transformer
     model.save_pretrained("model")
     processor.save_pretrained("model")
     states = model.base_model(**processor(pictures, return_tensors="pt")).last_hidden_state
-    maps = states if kind == "resnet" else states[:, 1:].reshape(6, 4, 4, 8).permute(0, 3, 1, 2)
+    maps = states if kind == "resnet" else states[:, 1:].reshape(8, 4, 4, 8).permute(0, 3, 1, 2)
     project.write("config.yaml", CONFIG % ("pixels", "image"))
     assert_features(project, "config.yaml", maps, "pipeline.features.output=maps")
 
