@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
+from streamrun.data.cells import tidy_cells
 from streamrun.graph import MISSING, UNKNOWN, Column, Count, Gathered, Loss, Mistake, Port
 
 __all__ = ["Identities", "RankK", "RetrievalMAP", "Triplet"]
@@ -29,7 +30,7 @@ class Identities:
     def encode(self, column: Column) -> np.ndarray:
         if column.shape:
             raise Mistake(f"needs one label for each row, and '{column.name}' holds several.")
-        coded = column.text().dictionary_encode()
+        coded = tidy_cells(column.text()).dictionary_encode()
         digests = (hashlib.blake2b(label.encode(), digest_size=8).digest() for label in coded.dictionary.to_pylist())
         ids = [int.from_bytes(digest) >> 1 for digest in digests]
         column.note(coded.null_count, "missing, and left out of losses and metrics")

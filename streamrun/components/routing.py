@@ -6,10 +6,10 @@ from typing import Annotated
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
+from streamrun.components.spellings import Lookalikes, Lookup, loose, merged
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Column, Mistake, OneOrMore, Padded, Partial, Port, Spec
 from streamrun.graph.routing import padded_to
@@ -25,8 +25,11 @@ class Mask(nn.Module):
     at_least: True where the number, in its own units, is this or more.
     below: True where the number is less than this.
     invert: True where the value is there and the rest does not hold. Alone, it turns another mask round.
+    lookalikes: For cells that differ from one of the `values` only in letter case or a final period. Unless this is
+      set, two such spellings in the training rows are an error.
     """
 
+    fitted: list[str]
     wanted: Tensor
 
     def __init__(
@@ -37,14 +40,17 @@ class Mask(nn.Module):
         at_least: float | None = None,
         below: float | None = None,
         invert: bool = False,
+        lookalikes: Lookalikes = None,
     ) -> None:
         super().__init__()
-        self.spec, self.values, self.invert = x, values, invert
+        self.spec, self.values, self.invert, self.lookalikes = x, values, invert, lookalikes
         self.low, self.high = -math.inf if at_least is None else at_least, math.inf if below is None else below
         self.bounded = at_least is not None or below is not None
         self.from_scores = x.element == "float" and x.vocabulary is not None and x.shape == (x.size,)
         if bool(values) + self.bounded + (x.element == "bool" and not values) != 1:
             raise Mistake("needs either 'values', or a range with 'at_least' and 'below'. A mask needs neither.")
+        if lookalikes and (not values or x.vocabulary is not None):
+            raise Mistake("'lookalikes' has no effect without 'values' and a column to find them in.")
         if self.low >= self.high:
             raise Mistake("no number lies in this range: 'at_least' should be less than 'below'.")
         if x.shape not in ((), (1,)) and not (self.from_scores and values):
@@ -52,23 +58,29 @@ class Mask(nn.Module):
         if x.vocabulary is not None:
             if not values:
                 raise Mistake("its input holds classes. Name some with 'values'.")
-            _require(values, x.vocabulary, "a class of its input")
+            for value in (value for value in values if value not in x.vocabulary):
+                raise _absent(value, "a class of its input", x.vocabulary)
         wanted = [name in (values or ()) for name in x.vocabulary or ()]
         self.register_buffer("wanted", torch.tensor([*wanted, False]), persistent=False)
 
     def fit(self, x: Column) -> list[str]:
-        if self.values:
-            _require(self.values, [text for text in x.counts() if text], f"in the training rows of '{x.name}'")
-        return self.values or []
+        """The training rows' spellings of the values, and of their lookalikes."""
+        if not self.values:
+            return ["true"]
+        counts, sought = {text: count for text, count in x.counts().items() if text}, set(map(loose, self.values))
+        found = list(merged({text: counts[text] for text in counts if loose(text) in sought}, self.lookalikes, x.name))
+        for value, index in zip(self.values, Lookup(found, self.lookalikes, {})(pa.array(self.values)), strict=True):
+            if index < 0:
+                raise _absent(value, f"in the training rows of '{x.name}'", list(counts))
+        return found
 
     def encode(self, x: Column) -> np.ndarray:
         if self.bounded:
             numbers = x.numbers().reshape(-1)
             present, holds = ~np.isnan(numbers), (numbers >= self.low) & (numbers < self.high)
         else:
-            text = x.text()
-            flags = text.is_valid(), pc.is_in(text, pa.array(self.values or ["true"], text.type))
-            present, holds = (flag.to_numpy(zero_copy_only=False) for flag in flags)
+            ids = (lookup := Lookup(self.fitted, self.lookalikes, {}))(x.text())
+            present, holds = ids != MISSING, np.isin(ids, lookup(pa.array(self.values or self.fitted)))
         x.note((~present).sum(), "missing, and false in a mask")
         return present & (holds != self.invert)
 
@@ -85,9 +97,8 @@ class Mask(nn.Module):
         return (x != MISSING) & (self.wanted[x.clamp(min=UNKNOWN)] != self.invert)
 
 
-def _require(values: list[str], known: Sequence[str], what: str) -> None:
-    for value in (value for value in values if value not in known):
-        raise Mistake(f"'values' names '{value}', which is not {what}.{suggest(value, known[:10_000])}")
+def _absent(value: str, what: str, known: Sequence[str]) -> Mistake:
+    return Mistake(f"'values' names '{value}', which is not {what}.{suggest(value, known[:10_000])}")
 
 
 class Join(nn.Module):

@@ -1,7 +1,5 @@
 """Which cells are the same class or category, though typed another way."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -9,17 +7,10 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from streamrun.data.cells import tidy
 from streamrun.graph import MISSING, UNKNOWN, Mistake
 
 Lookalikes = Literal["merge", "keep"] | None
-
-_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
-
-
-def tidy(text: str) -> str:
-    """Without stray spaces, with letters in one form, and with 1.0 as 1. White space alone comes out empty."""
-    text = " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_FULL_WIDTH)).split())
-    return text.partition(".")[0] if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text) else text
 
 
 def loose(text: str) -> str:

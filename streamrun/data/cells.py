@@ -1,6 +1,7 @@
 """Reads cells as text, or as numbers the way people write them."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,12 +16,15 @@ MISSING_NUMBERS = ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null"
 _USUAL_MISSING = [*MISSING_NUMBERS, *map(str.upper, MISSING_NUMBERS), "None"]
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _SAMPLE = 1000
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
+_CURRENCIES = "$€£¥₹₩₽"
 
 # The two notations. Only a number such as 1,234 or 1.234 is of both and means two things.
 _POINT = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?|inf|infinity)$"
 _COMMA = r"^[-+]?((\d+(,\d+)?|,\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d+)?|inf|infinity)$"
 _SPACED = r"^[-+]?\d{1,3}(_\d{3})+([.,]\d+)?$"
 _GAP = "[ '\u00a0\u2009\u202f\u2019]"
+_UNIT = rf"^([-+(]?)[{_CURRENCIES}]{_GAP}*(.+)$|^(.*\d\)?){_GAP}*[{_CURRENCIES}%](\)?)$"
 
 
 class BadCell(Exception):
@@ -43,6 +47,18 @@ def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     if missing:
         text = nulled(text, pc.is_in(pc.ascii_trim(text, " "), pa.array([word.strip(" ") for word in missing])))
     return nulled(text, pc.equal(pc.binary_length(text), 0))
+
+
+def tidy(text: str) -> str:
+    """Without stray spaces, with letters in one form, and with 1.0 as 1. White space alone comes out empty."""
+    text = " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_FULL_WIDTH)).split())
+    return text.partition(".")[0] if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text) else text
+
+
+def tidy_cells(text: pa.Array) -> pa.Array:
+    """Equal where the cells are one value, and null where they are blank."""
+    coded = text.dictionary_encode()
+    return pa.array([tidy(value) or None for value in coded.dictionary.to_pylist()], pa.string()).take(coded.indices)
 
 
 def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") -> np.ndarray:
@@ -71,7 +87,7 @@ def decimal_mark(table: pa.Table, name: str) -> str | None:
     if not len(points) and not len(commas):
         for column in table.columns[:100]:
             if is_text(column.type):
-                sample = _tidied(column[:_SAMPLE].combine_chunks().cast(pa.string()))
+                sample = _bare(column[:_SAMPLE].combine_chunks().cast(pa.string()))
                 if not pc.or_(_matches(sample, _POINT), _matches(sample, _COMMA)).false_count:
                     points, commas = map(pa.concat_arrays, zip((points, commas), _evidence(sample), strict=True))
     if len(commas):
@@ -113,9 +129,9 @@ def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
                 cells = nulled(cells, pc.is_in(cells, pa.array(spellings))) if spellings else cells
                 cells[:_SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
                 return cells.cast(pa.float64())
-    tidy = _tidied(text)
-    as_point, as_comma = _matches(tidy, _POINT), _matches(tidy, _COMMA)
-    in_doubt = pc.and_(pc.and_(as_point, as_comma), _matches(tidy, "[.,]"))
+    bare = _bare(text)
+    as_point, as_comma = _matches(bare, _POINT), _matches(bare, _COMMA)
+    in_doubt = pc.and_(pc.and_(as_point, as_comma), _matches(bare, "[.,]"))
     readable = {".": as_point, ",": as_comma}.get(mark or "", pc.and_not(pc.or_(as_point, as_comma), in_doubt))
     if (index := pc.index(readable, False).as_py()) >= 0:
         cell = f"{text[index].as_py()!r:.80}"
@@ -125,14 +141,31 @@ def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
         if as_point[index].as_py() or as_comma[index].as_py():
             raise BadCell(index, f"holds {cell}, but its decimal mark is '{mark}'. Correct the cell, or set 'decimal'.")
         raise BadCell(index, f"should hold a number, and holds {cell}.")
-    by_point = pc.replace_substring(tidy, ",", "")
-    by_comma = pc.replace_substring(pc.replace_substring(tidy, ".", ""), ",", ".")
-    return (by_comma if mark == "," else pc.if_else(as_point, by_point, by_comma)).cast(pa.float64())
+    by_point = pc.replace_substring(bare, ",", "")
+    by_comma = pc.replace_substring(pc.replace_substring(bare, ".", ""), ",", ".")
+    values = (by_comma if mark == "," else pc.if_else(as_point, by_point, by_comma)).cast(pa.float64())
+    return pc.divide(values, 100.0) if _unit(text, values) == "%" else values
 
 
-def _tidied(text: pa.Array) -> pa.Array:
-    """In lower case, null where missing, and without what both notations share: spaces, and words for 0 and 1."""
+def _unit(text: pa.Array, values: pa.Array) -> str | None:
+    """The one sign that the numbers carry. Among percentages, a bare 7 could be 7% or 700%."""
+    signed = {sign: pc.match_substring(text, sign) for sign in _CURRENCIES + "%" if holds(text, sign)}
+    if not signed:
+        return None
+    unit = max(signed, key=lambda sign: signed[sign].true_count)
+    others = [cells for sign, cells in signed.items() if sign != unit]
+    for odd in [*others, pc.and_not(pc.not_equal(values, 0), signed[unit])] if unit == "%" else others:
+        if (index := pc.index(odd, True).as_py()) >= 0:
+            raise BadCell(index, f"holds {text[index].as_py()!r:.80} among numbers in {unit}. Give them one unit.")
+    return unit
+
+
+def _bare(text: pa.Array) -> pa.Array:
+    """In lower case, null where missing, and without what both notations share: spaces, units, words for 0 and 1."""
     text = pc.ascii_lower(pc.utf8_trim_whitespace(text))
+    if holds(text, _CURRENCIES + "%("):
+        text = pc.replace_substring_regex(text, _UNIT, r"\1\2\3\4")
+        text = pc.replace_substring_regex(text, r"^\((.*\d)\)$", r"-\1")  # as accountants write a negative
     text = nulled(text, pc.is_in(text, pa.array(MISSING_NUMBERS)))
     if (truths := pc.index_in(text, pa.array(list(_TRUTHS)))).null_count < len(text):
         text = pc.coalesce(pa.array(list(_TRUTHS.values())).take(truths), text)
@@ -152,14 +185,14 @@ def _marked_cells(column: pa.ChunkedArray) -> pa.Array:
             part = text[start : start + 4 * _SAMPLE]
             found = pa.concat_arrays([found, part.filter(_matches(part, r"[.,]\d"))])
             if len(found) >= _SAMPLE:
-                return _tidied(found[:_SAMPLE])
-    return _tidied(found)
+                return _bare(found[:_SAMPLE])
+    return _bare(found)
 
 
-def _evidence(tidy: pa.Array) -> tuple[pa.Array, pa.Array]:
+def _evidence(bare: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The cells that only a decimal point explains, and those that only a decimal comma does."""
-    as_point, as_comma = _matches(tidy, _POINT), _matches(tidy, _COMMA)
-    return tidy.filter(pc.and_not(as_point, as_comma)), tidy.filter(pc.and_not(as_comma, as_point))
+    as_point, as_comma = _matches(bare, _POINT), _matches(bare, _COMMA)
+    return bare.filter(pc.and_not(as_point, as_comma)), bare.filter(pc.and_not(as_comma, as_point))
 
 
 def _matches(text: pa.Array, pattern: str) -> pa.Array:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamrun.components.spellings import loose
+from streamrun.data.cells import tidy_cells
 from streamrun.data.column import Column
 from streamrun.data.plan import Plan
 from streamrun.data.sampling import Traits
@@ -133,7 +135,12 @@ def _weights(store: Store, dataset: str, stream: str) -> np.ndarray:
 def _classes(store: Store, dataset: str, stream: str) -> np.ndarray:
     """Rows without a label are a class of their own."""
     if column_of(stream):
-        labels = pa.chunked_array([chunk.text() for chunk in _column(store, dataset, stream).chunks()])
+        labels = pa.chunked_array([tidy_cells(chunk.text()) for chunk in _column(store, dataset, stream).chunks()])
+        usual: dict[str, str] = {}
+        for label in labels.unique().drop_null().to_pylist():
+            if (other := usual.setdefault(loose(label), label)) != label:
+                advice = "Name a 'labels' encoder in its place, whose 'lookalikes' says if they are one class."
+                raise Mistake(f"column '{column_of(stream)}' holds both '{other}' and '{label}'. {advice}")
     elif (spec := store.graph.specs[stream]).shape or spec.element == "float":
         raise Mistake(f"needs one class for each row, and '{stream}' is {spec}.")
     else:

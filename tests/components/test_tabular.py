@@ -94,3 +94,25 @@ def test_spellings_of_one_value(project, config, component, first, second):
 def test_the_items_of_a_sequence_are_taken_as_they_are(project, config):
     windows = config("type: labels, inputs: next", b"xa A\n", name="txt", options="format: windows, size: 9")
     assert encoded(project, windows) == [[3, 1, 2, 0]]
+
+
+def test_masks_and_identities_see_one_value_where_labels_do(project, config):
+    table = "x\n1\n1.0\n1 \n2\n"
+    assert encoded(project, config("type: mask, inputs: x, values: 1", table)) == [True, True, True, False]
+    assert len(set(encoded(project, config("type: identities, inputs: x", table)))) == 2
+    assert encoded(project, config("type: mask, inputs: x, values: true", "x\nTrue\nFalse\n")) == [True, False]
+    mask, table = "type: mask, inputs: x, values: Aa", "x\nAa\naa\nB\nb\n"
+    assert "both 'Aa' and 'aa'" in refused(project, config(mask, table))
+    assert encoded(project, config(f"{mask}, lookalikes: keep", table)) == [True, False, False, False]
+    assert encoded(project, config(f"{mask}, lookalikes: merge", table)) == [True, True, False, False]
+
+
+def test_a_stray_spelling_is_no_class_to_balance(project):
+    config, rows = project.classifier(), "a,b,colour,kind\n" + "1,2,red,no\n" * 40 + "1,2,red,yes\n" * 40
+    settings = "data.table.validation=null", "data.table.test=null", "training.balance=kind"
+    project.write("table.csv", rows + "1,2,red,yes \n" * 10)
+    project.run("golden", config, *settings, "--streams", "target", "--file", "g.npz", "--update")
+    with np.load("g.npz") as drawn:
+        assert sum(drawn[name].sum() for name in drawn if name.endswith("/values")) == 45
+    project.write("table.csv", rows + "1,2,red,Yes\n")
+    assert "both 'yes' and 'Yes'" in project.refused("validate", config, *settings, "pipeline.target.lookalikes=merge")

@@ -31,6 +31,9 @@ def numbers(cells, neighbour=None, missing=()):
         (["1\u00a0234,567", "\u22122 000"], [1234.567, -2000]),
         (["1'234.5"], [1234.5]),
         (["1,5", "2.5"], [1.5, 2.5]),
+        (["$1,234.50", "-$2", "$ (3)", "($4.5)", "$-6", "7", " $ - "], [1234.5, -2, -3, -4.5, -6, 7, None]),
+        (["1.234,5 €", "(2)", "-3\u00a0€"], [1234.5, -2, -3]),
+        (["5%", "12,5 %", "(50%)", "0", "NA"], [0.05, 0.125, -0.5, 0, None]),
         (["TRUE", "no", "1"], [1, 0, 1]),
     ],
 )
@@ -52,6 +55,7 @@ def test_neighbours_settle_what_a_column_leaves_open():
         (["0.5"] * 1000 + ["0,5"], None, "'0,5', but its decimal mark is '.'"),
         (["1", "inf"], None, "finite"),
         *((["1", cell], None, "should hold a number") for cell in ("1 2", "1,2,3", "10²", "5 kg", "0x1f", "1_000")),
+        *((["1", cell], None, "should hold a number") for cell in ("$", "%5", "$5%", "(-5)", "(5", "5%%")),
     ],
 )
 def test_a_number_is_never_guessed(cells, neighbour, message):
@@ -104,3 +108,10 @@ def test_a_date_is_never_guessed(cell, message):
 def test_one_date_can_settle_the_order():
     assert shown_order(pa.array(["01/02/2024", "2024-01-31", "13 Jan 2024"])) is None
     assert shown_order(pa.array(["01/02/2024", "1/13/2024 10:00"])) == "month_first"
+
+
+@pytest.mark.parametrize("cells", [["5%", "7", "6%"], ["$5", "€7", "$6"], ["$5", "7%", "$6"]])
+def test_numbers_have_one_unit(cells):
+    with pytest.raises(BadCell, match="one unit") as caught:
+        as_numbers(pa.array(cells), ())
+    assert caught.value.index == 1

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from streamrun.data.readers import decoding
 from streamrun.data.readers.delimited import Csv, Tsv
+from streamrun.data.readers.grid import is_blank
 from streamrun.data.readers.headers import matched
+from streamrun.data.readers.records import Splitter
 from streamrun.data.writers import Dialect, write_stream
 from streamrun.errors import Mistake
 
@@ -53,6 +55,9 @@ def saved(project):
         ("Name,,\n,,\n" + CLEAN, 5),
         (CLEAN.replace("\nBo", "\n\n  \n,,\nBo") + ",,\n\n", 6),
         (CLEAN.replace("\nBo", "\nname,unit price,note\nBo"), 4),
+        (CLEAN.replace("\nBo", "\n\ufeffname,unit price,note\nNAME,Unit Price,note\nBo"), 5),
+        ("# " + CLEAN, 3),
+        ('# name unit_price note\nAnn 1.5 "a, b"\nBo 2 ""\n', 3),
         (CLEAN.replace('"\n', '",\n'), 3),
     ],
 )
@@ -175,3 +180,12 @@ def test_published_tables(shared):
     assert len(table(sms, reader=Tsv, columns=["kind", "text"], quote="none")) == 5_574
     with pytest.raises(Mistake, match=r"SMSSpamCollection:\d+ .*'quote: none'"):
         table(sms, reader=Tsv, columns=["kind", "text"])
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(["a", " ", ",", ", ", '"', '""', '" b, "', "\n", "\r\n"]), max_size=12), st.booleans())
+def test_arrow_gets_only_what_it_splits_as_python_does(pieces, padded):
+    text, splitter = "x, y\n" + "".join(pieces), Splitter(",", '"', padded)
+    if splitter.whole_records(text) == (len(text), True) and (batch := splitter.by_arrow(text, ["x", "y"])):
+        by_python = [cells for _, _, cells in splitter.records(text) if not is_blank(cells)]
+        assert [cells for cells in rows(batch) if not is_blank(cells)] == by_python

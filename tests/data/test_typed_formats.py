@@ -105,3 +105,15 @@ def test_a_workbook(project):
         read(Xlsx(), file)
     with pytest.raises(Mistake, match="Did you mean 'Data'"):
         read(Xlsx(sheet="data"), file)
+
+
+def test_a_stray_cell_far_out_is_refused_and_an_empty_format_is_not(tmp_path):
+    book, file = openpyxl.Workbook(), tmp_path / "t.xlsx"
+    for row in ["a", "b"], [1, 2]:
+        book.active.append(row)
+    book.active["CV60000"].number_format = "0%"
+    book.create_sheet("Notes")["CV60000"] = "x"
+    book.save(file)
+    assert read(Xlsx(sheet="Sheet"), file).to_pydict() == {"a": ["1"], "b": ["2"]}
+    with pytest.raises(Mistake, match=r"\[Notes\].*reach to CV60000"):
+        read(Xlsx(), file)

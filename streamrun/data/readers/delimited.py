@@ -139,9 +139,9 @@ class _Table:
     def batch(self, piece: _Piece) -> pa.RecordBatch:
         is_quick = piece.is_regular and self.header.names and not self.options.aligned
         batch = self.splitter.by_arrow(piece.text, self.header.names) if is_quick else None
-        if batch is None or not self.header.is_all_data(batch) or self._may_hide_rows(piece, batch):
+        if batch is None or self._may_hide_rows(piece, batch):
             return self.header.batch([cells for _, cells in self._rows(piece)])
-        return batch
+        return self.header.data_of(batch)
 
     def place(self, row: int) -> str:
         for piece in self.pieces():
@@ -163,6 +163,9 @@ class _Table:
         sample: list[tuple[int, int, list[str]]] = []
         with suppress(BadRecord):
             sample.extend(itertools.islice((r for r in splitter.records(top) if not is_blank(r[2])), SAMPLE_ROWS))
+        for _, _, cells in sample if splitter.in_runs else ():
+            if cells[0] == "#" and len(cells) == len(sample[-1][2]) + 1:  # NumPy writes the header as a comment
+                del cells[0]
         index, fit = find_header([cells for _, _, cells in sample], wanted, self.options.columns)
         return _Guess(fit, splitter, None if index is None else sample[index])
 

@@ -1,5 +1,7 @@
 """What delimited text and spreadsheets share: finding the header, and telling data rows from the others."""
 
+import functools
+import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,6 +76,11 @@ class Header:
         written = matched([" ".join(cell.split()) for cell in row], columns or ()) if row else columns or []
         self.names = unique(name or f"column_{number}" for number, name in enumerate(written, 1))
         self.named = max((number for number, name in enumerate(written, 1) if name), default=0)
+        # The header once more, as files that were put end to end hold it.
+        self._again = [
+            {cell, cell.lower(), cell.upper(), cell.title(), f"\ufeff{cell}", f'\ufeff"{cell}"'}
+            for cell in (row if row and row[1:] else ())
+        ]
         used = set(map(folded, wanted))
         for name, count in Counter(written).items():
             if count > 1 and folded(name) in used and folded(f"{name}#2") not in used:
@@ -85,17 +92,18 @@ class Header:
         if is_blank(cells):
             return [""] * width if keep_blank else None
         if len(cells) == width:
-            return None if cells == self.row and width > 1 else cells
+            return None if self._again and all(map(operator.contains, self._again, cells)) else cells
         if len(cells) >= self.named and is_blank(cells[width:]):
             return (cells + [""] * width)[:width]
         expected = f"'columns' has {width}" if self.row is None else f"the header has {width}"
         raise BadRow(f"this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and {expected}.")
 
-    def is_all_data(self, batch: pa.RecordBatch) -> bool:
-        """Whether `fitted` would keep each of these rows."""
+    def data_of(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The rows that `fitted` would keep."""
         blank = (pc.invert(is_filled(cells)) for cells in batch.columns)
-        repeats = (pc.equal(cells, name) for cells, name in zip(batch.columns, self.row or (), strict=False))
-        return not _in_any_row(blank) and not _in_any_row(repeats)
+        again = (pc.is_in(cells, pa.array(own)) for cells, own in zip(batch.columns, self._again, strict=False))
+        skipped = [rows for rows in map(_where_all, (blank, again)) if rows is not None]
+        return batch.filter(pc.invert(functools.reduce(pc.or_, skipped))) if skipped else batch
 
     def batch(self, rows: Sequence[list[str]]) -> pa.RecordBatch:
         columns = zip(*rows, strict=True) if rows else [()] * len(self.names)
@@ -121,10 +129,10 @@ def without_totals(
     yield last[:-1] if totals_row else last
 
 
-def _in_any_row(conditions: Iterable[pa.Array]) -> bool:
-    """Whether all hold in one row. The first nearly always settles it."""
+def _where_all(conditions: Iterable[pa.Array]) -> pa.Array | None:
+    """The rows in which all hold, if there are any. The first nearly always settles it."""
     rows = None
     for condition in conditions:
         if not (rows := condition if rows is None else pc.and_(rows, condition)).true_count:
-            return False
-    return rows is not None
+            return None
+    return rows

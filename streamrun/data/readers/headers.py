@@ -12,8 +12,11 @@ _GAPS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only in case, or in the spaces, hyphens and underscores between their words."""
-    return _GAPS.sub("", unicodedata.normalize("NFKC", name).strip().casefold())
+    """Equal for names that differ only in case, or in the spaces, hyphens and underscores between their words.
+
+    NumPy writes its header as a comment, so a leading `# ` makes no difference either.
+    """
+    return _GAPS.sub("", unicodedata.normalize("NFKC", name).strip().casefold().removeprefix("# "))
 
 
 def matched(names: Sequence[str], wanted: Iterable[str]) -> list[str]:

@@ -38,6 +38,7 @@ class Jsonl:
     """
 
     extensions: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson")
+    omits_missing = True
     rows_key: str | None = None
 
     def __init__(self, *, columns: list[str] | None = None, encoding: Encoding = "utf-8") -> None:
@@ -127,8 +128,13 @@ class Json(Jsonl):
         self.rows_key = rows_key
 
     def _refuse_wrapper(self, file: Path, table: pa.Table, wanted: Sequence[str]) -> None:
+        if not wanted or {*map(folded, wanted)} & {*map(folded, flattened(table).column_names)}:
+            return
+        if all(pa.types.is_struct(kind) for kind in table.schema.types):
+            raise mistake_at(file, None, 'is one object, not an array of rows. In pandas, use orient="records".')
         lists = [field.name for field in table.schema if pa.types.is_list(field.type)]
-        if lists and wanted and not {*map(folded, wanted)} & {*map(folded, flattened(table).column_names)}:
+        lists.sort(key=lambda name: not pa.types.is_nested(table[name].type.value_type))
+        if lists:
             raise mistake_at(file, None, f"is one object. If '{lists[0]}' holds the rows, set 'rows_key: {lists[0]}'.")
 
     def _values(self, file: Path) -> Iterator[tuple[int | None, Any]]:
@@ -245,6 +251,8 @@ class _Survey:
             return pa.list_(self.fields[""].type)
         if self.kinds == {dict}:
             return pa.struct({key: field.type for key, field in self.fields.items()})
+        if not self.kinds:
+            return pa.null()
         if self.kinds in ({float}, {int, float}):
             return pa.float64()
         return pa.int64() if self.kinds == {int} else pa.bool_() if self.kinds == {bool} else pa.string()

@@ -68,6 +68,8 @@ class Splitter:
         """The length of the text up to a record that it leaves open, and whether Arrow can parse that much."""
         if not self.quote or self.quote not in text:
             return len(text), True
+        if self.padded and (quotes := self._regular_quotes(self._unpadded(text).encode())).size and not quotes.size % 2:
+            return len(text), True
         if not self.in_runs and not self.padded and (quotes := self._regular_quotes(content := text.encode())).size:
             if quotes.size % 2 == 0:
                 return len(text), True
@@ -95,20 +97,36 @@ class Splitter:
             if pc.not_equal(pc.list_value_length(cells), len(names)).true_count:
                 return None
             return pa.record_batch([pc.list_element(cells, index) for index in range(len(names))], names)
-        content = text.encode()
+        unpad_first = self.padded and self.quote and self.quote in text
+        content = (self._unpadded(text) if unpad_first else text).encode()
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 1),
                 pyarrow.csv.ParseOptions(
-                    delimiter=self.separator, quote_char=self.quote or False, newlines_in_values=True
+                    delimiter=self.separator,
+                    quote_char=self.quote or False,
+                    newlines_in_values=True,
+                    invalid_row_handler=lambda row: "error" if row.text.replace(self.separator, "").strip() else "skip",
                 ),
                 pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid:
             return None
         columns = [cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks() for cells in table.columns]
-        return pa.record_batch([pc.ascii_ltrim(cells, " ") for cells in columns] if self.padded else columns, names)
+        if self.padded and not unpad_first:
+            columns = [pc.ascii_ltrim(cells, " ") for cells in columns]
+        return pa.record_batch(columns, names)
+
+    def _unpadded(self, text: str) -> str:
+        """Without the spaces that begin a cell, if quotes open and close cells by turns."""
+        quote = str(self.quote)
+        parts = text.split(quote)
+        outside = quote.join(parts[::2]).lstrip(" ")
+        for edge in self.separator, "\n", "\r":
+            outside = re.sub(f"{re.escape(edge)} +", edge.replace("\\", r"\\"), outside)
+        parts[::2] = outside.split(quote)
+        return quote.join(parts)
 
     def _quoted_record(self, text: str, start: int) -> tuple[list[str], int]:
         assert self.quote

@@ -2,9 +2,13 @@
 
 import datetime
 import itertools
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from xml.etree import ElementTree
 
 import pyarrow as pa
 
@@ -18,6 +22,12 @@ from streamrun.errors import Mistake, Problem, import_extra, suggest
 __all__ = ["Xlsx"]
 
 Row = tuple[int, list[str]]  # its number in the sheet, and its cells
+
+# A sheet is loaded as a rectangle, so one stray cell far out would take all memory.
+MOST_CELLS = 2**22  # or so many for each filled one, if that is more:
+CELLS_PER_FILLED = 100
+
+_FILLED = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,9})"[^>]*+(?<!/)>(?!</c>)')
 
 
 class Xlsx:
@@ -84,7 +94,8 @@ class Xlsx:
             if self.sheet is not None and self.sheet not in book.sheet_names:
                 raise mistake_at(file, None, f"has no sheet '{self.sheet}'.{suggest(self.sheet, book.sheet_names)}")
             visible = [one.name for one in book.sheets_metadata if one.visible == calamine.SheetVisibleEnum.Visible]
-            return [_loaded(book, name, calamine) for name in ([self.sheet] if self.sheet else visible)]
+            _refuse_strays(file, names := [self.sheet] if self.sheet else visible)
+            return [_loaded(book, name, calamine) for name in names]
         except calamine.CalamineError as error:
             raise mistake_at(file, None, f"cannot be read as a workbook: {error}.") from None
 
@@ -101,6 +112,34 @@ class Xlsx:
                     cells[column] = above[column]
                 above = cells
                 yield number, cells
+
+
+def _refuse_strays(file: Path, names: list[str]) -> None:
+    # The other kinds of workbook have no such parts, and the loader words what is wrong with a broken one.
+    with (
+        suppress(zipfile.BadZipFile, KeyError, SyntaxError),
+        open_bytes(file) as stream,
+        zipfile.ZipFile(stream) as book,
+    ):
+        links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
+        parts = {link.attrib["Id"]: link.attrib["Target"].removeprefix("/xl/") for link in links}
+        for sheet in ElementTree.fromstring(book.read("xl/workbook.xml")).iterfind(".//{*}sheet"):
+            own = {key.rpartition("}")[2]: value for key, value in sheet.items()}
+            if own["name"] in names and (corner := _far_corner(book.open(f"xl/{parts[own['id']]}"))):
+                message = f"its cells reach to {corner}, and nearly all are empty. Delete the stray ones far out."
+                raise Mistake(Problem(message, f"{shown(file)}[{own['name']}]"))
+
+
+def _far_corner(sheet: IO[bytes]) -> str | None:
+    """The last filled column and row, if they span too many cells. A sheet's stated size counts empty formats too."""
+    filled, bottom, columns, block = 0, 0, {b"A"}, b""
+    while more := sheet.read(2**20):
+        if cells := _FILLED.findall(block := block[-256:] + more):  # a tag may lie across the edge
+            filled, bottom = filled + len(cells), max(bottom, int(cells[-1][1]))
+            columns.update(column for column, _ in cells)
+    last = max(columns, key=lambda letters: (len(letters), letters)).decode()
+    width = sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(last)))
+    return f"{last}{bottom}" if width * bottom > max(MOST_CELLS, CELLS_PER_FILLED * filled) else None
 
 
 def _loaded(book: Any, name: str, calamine: Any) -> Any:
