@@ -10,7 +10,7 @@ __all__ = ["Decode"]
 
 
 class Decode(nn.Module):
-    """The class with the highest score, or the class of each id, as text.
+    """The class with the highest score, or the class of each id, as text. One score picks between two classes.
 
     join: Makes one text of a sequence of tokens, without `<s>` and `</s>`.
     """
@@ -24,8 +24,12 @@ class Decode(nn.Module):
         self.spacing, self.join = x.spacing, join
         self.vocabulary, self.from_scores = x.vocabulary, x.element == "float"
         self.axis = -1 if x.width == len(x.vocabulary) and len(x.item_shape) < 3 else 1 + x.is_sequence
+        is_binary = self.from_scores and x.item_shape == (1,) and len(x.vocabulary) == 2
+        self.threshold = 0.5 * x.is_probability if is_binary else None
 
     def forward(self, x: Annotated[Tensor, Port("float|int")]) -> Ids:
+        if self.threshold is not None:
+            return (x[..., 0] > self.threshold).long()
         return x.argmax(self.axis) if self.from_scores else x
 
     def describe(self, spec: Spec) -> Spec:

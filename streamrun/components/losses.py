@@ -18,6 +18,7 @@ from streamrun.components.targets import (
     Values,
     check_classes,
     class_rows,
+    refuse_probabilities,
 )
 from streamrun.errors import suggest
 from streamrun.graph import UNKNOWN, Loss, Mistake, Positive, Probability, Spec
@@ -50,6 +51,7 @@ class CrossEntropy(nn.Module):
     ) -> None:
         super().__init__()
         check_classes(logits, target)
+        self.check_scores(logits)
         names = target.vocabulary or tuple(map(str, range(logits.item_shape[0])))
         if isinstance(class_weights, dict):
             for name in class_weights.keys() - set(names):
@@ -59,6 +61,9 @@ class CrossEntropy(nn.Module):
             raise Mistake(f"'class_weights' has {len(class_weights)} values for {len(names)} classes.")
         self.register_buffer("weights", torch.tensor(class_weights) if class_weights else None, persistent=False)
         self.smoothing, self.hardest, self.compares_rows = smoothing, hardest, hardest < 1
+
+    def check_scores(self, logits: Spec) -> None:
+        refuse_probabilities(logits)
 
     def log_probabilities(self, scores: Tensor) -> Tensor:
         return scores.log_softmax(1, torch.float32)
@@ -85,6 +90,13 @@ class CrossEntropy(nn.Module):
 class NLL(CrossEntropy):
     """`cross_entropy` for a model that gives log-probabilities. The parameters are the same."""
 
+    def check_scores(self, logits: Spec) -> None:
+        if logits.ending not in (None, "log_softmax"):
+            raise Mistake(
+                f"needs log-probabilities, and its input comes from a {logits.ending} layer. "
+                "End the model with log_softmax, or give its scores to cross_entropy."
+            )
+
     def log_probabilities(self, scores: Tensor) -> Tensor:
         return scores.float()
 
@@ -102,6 +114,7 @@ class BinaryCrossEntropy(Classification):
     def __init__(self, logits: Spec, target: Spec, *, positive_weight: Positive = 1.0) -> None:
         super().__init__(logits, target)
         self.need_scores()
+        refuse_probabilities(logits)
         if not (self.binary or self.multi_label):
             raise Mistake("takes one score for two classes, so give the model 'size: 1', or use cross_entropy.")
         self.register_buffer("positive_weight", torch.tensor(positive_weight), persistent=False)

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from streamrun.components.targets import Classes, Classification, Logits, Prediction, Truth, check_classes, class_rows
+from streamrun.components.targets import (
+    Classes,
+    Classification,
+    Logits,
+    Prediction,
+    Truth,
+    check_classes,
+    class_rows,
+    refuse_probabilities,
+)
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Count, Gathered, Mistake, Score, Spec
 
@@ -181,6 +190,7 @@ class Perplexity(nn.Module):
     def __init__(self, logits: Spec, target: Spec) -> None:
         super().__init__()
         check_classes(logits, target)
+        refuse_probabilities(logits)
 
     def forward(self, logits: Logits, target: Classes) -> Score:
         scores, ids = class_rows(logits, target)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from streamrun.graph import MISSING, UNKNOWN, Mistake, Padded, Port, Spec
+from streamrun.graph.values import tensor_of
 
 Logits = Annotated[Tensor | Padded, Port("float", "time? classes ...")]
 Classes = Annotated[Tensor | Padded, Port("int", "time? ...")]
@@ -21,6 +22,13 @@ def check_classes(logits: Spec, target: Spec) -> None:
         raise Mistake(f"gets {scores} scores for {target.size} classes. Give the model 'size: <the target>'.")
     if logits.vocabulary not in (None, target.vocabulary):
         raise Mistake("gets scores for other classes than the target's. Take the model's 'size' from this target.")
+
+
+def refuse_probabilities(logits: Spec) -> None:
+    if logits.is_probability:
+        raise Mistake(
+            f"gets probabilities, and would squash them again. Give it the scores before the {logits.ending}."
+        )
 
 
 def class_rows(logits: Tensor | Padded, target: Tensor | Padded) -> tuple[Tensor, Tensor]:
@@ -42,6 +50,7 @@ class Classification(nn.Module):
 
     A prediction is a score for each class, one score for the second of two, or ids.
     With `multi_label`, the target is a 0 or 1 for each class or a list of labels, and a score above 0 means yes.
+    Probabilities are turned back into scores.
     """
 
     higher_is_better = True
@@ -52,6 +61,8 @@ class Classification(nn.Module):
         self.scored = prediction.element == "float"
         self.listed = self.scored and target.is_sequence and not prediction.is_sequence
         self.multi_label = self.listed or (self.scored and target.element != "int" and target.element != "text")
+        self.squashed = prediction.is_probability
+        self.unsquash = torch.log if prediction.ending == "softmax" and not self.multi_label else torch.logit
         shape = prediction.item_shape or (1,)
         self.binary = (
             self.scored
@@ -82,6 +93,9 @@ class Classification(nn.Module):
 
     def scores(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
         """Scores as (items, classes). The target is ids or, with `multi_label`, marks; below 0 where missing."""
+        if self.squashed:
+            values = self.unsquash(tensor_of(prediction).float()).clamp(-100, 100)
+            prediction = prediction._replace(values=values) if isinstance(prediction, Padded) else values
         if self.listed:
             ids = target.values.masked_fill(~target.mask | (target.values < 0), self.classes)
             chosen = ids.new_zeros(ids.shape[0], self.classes + 1).scatter_(1, ids, 1)

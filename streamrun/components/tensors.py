@@ -1,13 +1,14 @@
 """Components without weights that rearrange or combine tensors. An axis counts from 0 within a row, after any time."""
 
 import math
+import operator
 from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
 
 from streamrun.components import layers
-from streamrun.graph import Floats, Mistake, OneOrMore, Padded, Port, Spec
+from streamrun.graph import Floats, Mistake, OneOrMore, Padded, Port, Scale, Spec
 
 __all__ = ["Activation", "Concat", "Constant", "Flatten", "Reduce", "Reshape"]
 
@@ -117,6 +118,16 @@ class Concat(nn.Module):
         }
         if len(others) > 1 or len({len(part.item_shape) for part in parts}) > 1:
             raise Mistake(f"cannot join {' and '.join(map(str, parts))} along axis {axis}.")
+        self.parts = parts
+
+    def describe(self, spec: Spec) -> Spec:
+        """Each element keeps its units."""
+        if self.axis != -1 or not any(part.scale for part in self.parts):
+            return spec
+        scales = [part.scale or Scale((0.0,), (1.0,)) for part in self.parts]
+        repeats = [part.width // len(scale.mean) for part, scale in zip(self.parts, scales, strict=True)]
+        means, stds = (sum(map(operator.mul, side, repeats), ()) for side in zip(*scales, strict=True))
+        return spec.but(scale=Scale(means, stds))
 
     def forward(self, *parts: Annotated[Tensor | Padded, Port("float", matched="time")]) -> Tensor:
         time = next((part.values.shape[1] for part in parts if isinstance(part, Padded)), None)

@@ -93,6 +93,9 @@ class Parameters:
             return rest.read(tree, key, [*also, *left])
         typed = check(self.model, tree, key, self.owner, also)
         values = {name: getattr(typed, f"p{index}") for index, name in enumerate(self.arguments)}
+        for name, argument in self.arguments.items():
+            if isinstance(argument.default, tuple) and isinstance(values[name], list):
+                values[name] = tuple(values[name])  # a config has no tuples, and the saved default must read back
         extra = (typed.model_extra or {}).items()
         return values | {str(name): read_untyped(value) for name, value in extra if name not in tree.stale}
 

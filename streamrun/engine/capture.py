@@ -30,9 +30,17 @@ class CudaRecorder:
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Records without running. Returns what replays it, and the tensors that each replay overwrites."""
         graph = torch.cuda.CUDAGraph()
-        # Other threads write checkpoints and prefetch meanwhile.
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            result = function()
+        generator = torch.cuda.default_generators[self.stream.device_index]
+        unrecorded = generator.clone_state()
+        try:
+            # Where ending a capture fails, torch stays on its stream. The outer context goes back.
+            with torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
+                # Other threads write checkpoints and prefetch meanwhile.
+                with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                    result = function()
+        except Exception:
+            generator.graphsafe_set_state(unrecorded)  # one that is left capturing refuses every later draw
+            raise
         return graph.replay, result
 
 
@@ -70,6 +78,7 @@ class Replayer:
                 replay, losses = self.recorder.record(lambda: self.step(inputs))
             except Exception as error:
                 self.gave_up = True
+                self.recordings.clear()  # they draw from the random state that has just been replaced
                 self.say(f"The step runs without a CUDA graph: recording it failed ({error.__cause__ or error}).")
                 return self.step(inputs)
             recording = self.recordings[key] = _Recording(replay, inputs, losses)

@@ -31,7 +31,8 @@ class Optimizer:
     def __init__(self, choice: choices.Choice, groups: list[dict[str, Any]], device: torch.device) -> None:
         self.weights: list[Tensor] = [weight for group in groups for weight in group["params"]]
         accepted = inspect.signature(choice.target).parameters
-        fuses = choice.target in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+        is_plain_sgd = choice.target is torch.optim.SGD and not choice.options.get("dampening")
+        fuses = is_plain_sgd or choice.target in (torch.optim.Adam, torch.optim.AdamW)
         self.direct = kernels.PRIVATE and choice.target in (torch.optim.Adam, torch.optim.AdamW)
         self.capturable = fuses or "capturable" in accepted
         fuses |= choice.target is torch.optim.Adagrad and device.type == "cpu"
@@ -51,6 +52,9 @@ class Optimizer:
         self._strides = [weight.stride() for weight in self.weights]
         if self.direct:
             self._prepare_adam(device)
+        elif is_plain_sgd and choice.options.get("momentum"):
+            # The fused kernel fails where only some weights have had a gradient. Undampened, zero is the same start.
+            self.torch.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in self.weights})
 
     def keep_rates_on_device(self) -> None:
         """A replayed graph sees a new learning rate only if it lies in a tensor."""

@@ -2,24 +2,29 @@
 
 import functools
 import inspect
+import itertools
+import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from streamrun.data.splits import generator
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph import encoding
 from streamrun.graph.calling import adapt_inputs, blamed_on, evenly_padded, spec_argument
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
-from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, spec_of
+from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, random_state_kept, spec_of
 from streamrun.graph.graph import Graph
+from streamrun.graph.means import in_own_units
 from streamrun.graph.node import Common, Node
 from streamrun.graph.ports import Bound, Port
 from streamrun.graph.spec import Spec
 from streamrun.graph.store import Stored
-from streamrun.graph.values import Padded, Partial, Value
+from streamrun.graph.values import Padded, Partial, Value, tensor_of
+from streamrun.graph.watching import is_view
 from streamrun.graph.wiring import Wiring, column_of
 
 Fitted = Mapping[str, Mapping[str, Any]]  # an encoder's "fitted" and "spec", as `Graph.fitted` gives them
@@ -39,7 +44,7 @@ def build(
     """
     builder = _Builder(Graph(wiring), train, fitted, seed)
     wanted = wiring.nodes.keys() if streams is None else _with_upstream(wiring, streams)
-    with torch.random.fork_rng(devices=[]):
+    with random_state_kept():
         for node in wiring.nodes.values():
             if (
                 node.sound
@@ -74,8 +79,12 @@ class _Builder:
             self._require_mask(node, node.mask)
         if node.role not in (ENCODER, EXPORTER):
             self._check_ports(node)
+            self._check_target_is_given(node)
         # A seed for each component: adding or removing one leaves the others' first weights alone.
-        torch.default_generator.manual_seed(int(generator(self.seed, "weights", node.name).integers(2**62)))
+        seed = int(generator(self.seed, "weights", node.name).integers(2**62))
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         node.instance = self.graph.nodes[node.common.like].instance if node.common.like else self._construct(node)
         if node.module is not None:
             node.module.eval()
@@ -125,6 +134,13 @@ class _Builder:
                     timelines.append(timeline)
         problems.raise_any()
         self.graph.aligned += [(node, timelines[0], other) for other in timelines if other != timelines[0]]
+
+    def _check_target_is_given(self, node: Node) -> None:
+        """scikit-learn puts the truth first, and R2 or precision would take that without complaint."""
+        if node.role in (LOSS, METRIC) and list(node.inputs)[1:] in (["target"], ["truth"]):
+            first, second = node.sources[0], node.sources[-1]
+            if self.graph.producers[first].role == ENCODER and any(n.weights for n in self.graph.needed([second])):
+                raise Mistake(node.problem(f"takes the prediction first. Write [{second}, {first}].", "inputs"))
 
     def _construct(self, node: Node) -> Any:
         declaration = node.declaration
@@ -191,7 +207,10 @@ class _Builder:
             self.samples |= {(name, dataset): output for name, output in outputs.items()}
         if node.role != MODEL:
             self._publish(node, node.name, Spec("float"))
-            return self._learn_meaning(node)
+            self._learn_meaning(node)
+            if node.is_mean and node.call:
+                node.call = in_own_units(node.call, [self.specs[stream].scale for stream in node.sources])
+            return
         for name, output in outputs.items():
             spec = spec_of(output)
             if isinstance(output, Padded):
@@ -201,7 +220,11 @@ class _Builder:
                     if isinstance(v, Padded) and v.lengths is output.lengths
                 )
                 spec = spec.but(timeline=next((self.specs[stream].timeline for stream in same), name))
-            self._publish(node, name, self._described(node, self._inherited(node, spec)) if name == node.name else spec)
+            if name == node.name:
+                given = values[0]
+                same_values = isinstance(given, Tensor | Padded) and is_view(tensor_of(output), tensor_of(given))
+                spec = self._described(node, self._inherited(node, spec.but(ending=node.ending), same_values))
+            self._publish(node, name, spec)
 
     def _partials(self, node: Node, values: list[Any]) -> list[Partial | None]:
         """The sample rows go to the first input that has any, and to those that are sure to share rows with it."""
@@ -212,7 +235,7 @@ class _Builder:
             for own, value in zip(masks, values, strict=True)
         ]
 
-    def _inherited(self, node: Node, spec: Spec) -> Spec:
+    def _inherited(self, node: Node, spec: Spec, same_values: bool) -> Spec:
         """The classes or units that an output gets from `size:`, or keeps through a step without weights."""
         original = self.graph.nodes[node.common.like] if node.common.like else node
         for stream in original.sized_by.values():
@@ -220,16 +243,26 @@ class _Builder:
                 return spec.meaning_from(self.specs[stream])
         source = self.specs[node.sources[0]]
         if not node.weights and not node.sources[1:] and (source.shape, source.element) == (spec.shape, spec.element):
-            return spec.meaning_from(source).but(scale=None, prepared_for=source.prepared_for)
+            spec = spec.meaning_from(source).but(scale=None, prepared_for=source.prepared_for)
+        if same_values:
+            return spec.but(ending=source.ending, scale=source.scale if source.width == spec.width else None)
         return spec
 
     def _learn_meaning(self, node: Node) -> None:
         """A prediction that was sized by number still scores its target's classes, or is in its target's units."""
-        if node.role == LOSS and len(node.sources) == 2:
-            prediction, target = (self.specs[stream] for stream in node.sources)
+        if getattr(node.instance, "compares_rows", False):
+            return
+        for stream, other in itertools.permutations(node.sources[:2], 2):
+            prediction, target = self.specs[stream], self.specs[other]
             blank = prediction.element == "float" and not (prediction.vocabulary or prediction.scale)
-            if blank and prediction.width == target.size and not getattr(node.instance, "compares_rows", False):
-                self.specs[node.sources[0]] = prediction.meaning_from(target)
+            one_for_two = prediction.item_shape == (1,) and target.vocabulary and target.size == 2
+            if (
+                blank
+                and self.graph.producers[stream].role == MODEL
+                and (prediction.width == target.size or one_for_two)
+            ):
+                self.specs[stream] = prediction.meaning_from(target)
+                return
 
     def _described(self, node: Node, spec: Spec) -> Spec:
         describe = getattr(node.instance, "describe", None)

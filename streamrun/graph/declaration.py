@@ -57,6 +57,8 @@ class Declaration:
         self.function = _tensor_function(target)
         self.exports = self.is_class and hasattr(target, "write") and not (self.function or self.encodes)
         if not (self.function or self.encodes or self.exports):
+            if hasattr(target, "encode"):
+                raise Mistake(f"'{name}' needs its columns annotated, as in: def encode(self, column: Column).")
             raise Mistake(f"'{name}' is not a component: it has no forward, encode or write method.")
         arguments = _arguments(self.function or target.encode) if not self.exports else []
         ports = [argument for argument in arguments if _is_port(argument)]

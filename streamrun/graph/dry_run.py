@@ -9,44 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
 
 from streamrun.errors import Mistake
 from streamrun.graph.calling import adapt_outputs, named_outputs
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
+from streamrun.graph.means import as_sums
 from streamrun.graph.node import Node
 from streamrun.graph.spec import Spec
-from streamrun.graph.values import Gathered, Loss, Padded, Score, Value, map_rows, tensor_of
+from streamrun.graph.values import Gathered, Loss, Padded, Partial, Score, Value, tensor_of
+from streamrun.graph.watching import Watch
 
 ROWS = 5
 _MORE_PADDING = 2
-
-_READS_BACK = {"item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__int__", "__float__", "__index__"}
-_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
-_COPIES_FROM_HOST = {"tensor", "_pack_padded_sequence"}
-
-
-class _Watch(TorchFunctionMode):
-    """Sees every torch call: how much is computed, and whether a CUDA graph could replay it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.elements = 0
-        self.blocker: str | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in _READS_BACK | _SHAPED_BY_VALUES | _COPIES_FROM_HOST:
-            self.blocker = self.blocker or f"calls {name.strip('_')}(), which waits for the device"
-        elif name in ("__getitem__", "__setitem__"):
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(isinstance(index, Tensor) and index.dtype == torch.bool for index in indices):
-                self.blocker = self.blocker or "indexes with a mask, which waits for the device"
-        made = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(made, Tensor) and made.shape and made.shape[0] % ROWS == 0 and made._base is None:
-            self.elements += made.numel()
-        return result
 
 
 def spec_of(value: Value) -> Spec:
@@ -63,18 +37,20 @@ def blank_rows(spec: Spec) -> Value:
 
 
 def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list[str]:
-    """Sets the node's role, call, blocker and footprint. Returns the names of its outputs; a lone one is ""."""
-    result, node.blocker, node.footprint = _watched(node, call, values)
+    """Fills in what a node learns from running. Returns the names of its outputs; a lone one is ""."""
+    if _changes_inputs(node, call, values):
+        call = _on_copies(call)
+    result, watch = _watched(node, call, values)
+    node.blocker, node.footprint = watch.blocker, watch.elements / ROWS
+    if watch.drops_out:
+        raise Mistake("applies dropout when scoring too. Use nn.Dropout, or pass training=self.training.")
     if node.module is not None and not (node.blocker or node.common.freeze):
         with _training(node.module):
-            _, node.blocker, _ = _watched(node, call, values)
+            node.blocker = _watched(node, call, values)[1].blocker
 
-    is_mean = isinstance(result, Tensor) and result.ndim == 0
-    if is_mean:
-        twice = [map_rows(lambda rows: torch.cat([rows, rows]), value) for value in values]
-        if result != 0 and _same([_seeded(call, twice)], [2 * result]):
-            raise Mistake("returns a sum over the rows. Return their mean, or Loss(total, count).")
-        call = _as_loss(call)
+    node.is_mean = isinstance(result, Tensor) and result.ndim == 0
+    if node.is_mean:
+        call = as_sums(call, values)
         result = _seeded(call, values)
     wider = _seeded(call, [*map(_padded_further, values)]) if any(isinstance(v, Padded) for v in values) else result
 
@@ -91,34 +67,66 @@ def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list
     if not lenders:
         raise Mistake("returns no tensor.")
     node.role, node.call = MODEL, adapt_outputs(call, lenders)
+    node.ending = watch.ending(tensor_of(next(iter(outputs.values()))))
     return list(lenders)
+
+
+def _changes_inputs(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> bool:
+    copies = [*map(_copy, values)]
+    call(*copies)  # this also lets lazy layers and caches settle before anything is watched
+    if node.module is not None and not node.common.freeze:
+        with _training(node.module):
+            call(*copies)
+    return any(_tensor_in(value)._version for value in copies if value is not None)
+
+
+def _on_copies(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Other components and exports read the same streams."""
+    return lambda *values: call(*map(_copy, values))
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Padded | Partial):
+        return value._replace(values=_copy(value.values))
+    return None if value is None else value.clone()
+
+
+def _tensor_in(value: Value | Partial) -> Tensor:
+    return value if isinstance(value, Tensor) else _tensor_in(value.values)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
 def _training(module: nn.Module) -> Iterator[None]:
     """Training mode, which leaves no trace in buffers or random state."""
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with random_state_kept():
             module.train()
             yield
     finally:
         module.eval()
         for name, saved in buffers.items():
             module.get_buffer(name).copy_(saved)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
-def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, str | None, float]:
-    """A call's result, why a CUDA graph cannot replay it, and the elements that it computes for each row."""
-    call(*values)  # lazy layers and caches settle before anything is watched
+def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, Watch]:
     before = _python_state(node)
-    with _Watch() as watch:
+    with Watch(ROWS) as watch:
         result = _seeded(call, values)
-    changed = "keeps state or draws random numbers in Python" if _python_state(node) != before else None
-    return result, watch.blocker or changed, watch.elements / ROWS
+    if _python_state(node) != before:
+        watch.blocker = watch.blocker or "keeps state or draws random numbers in Python"
+    return result, watch
 
 
 def _lender(node: Node, output: Any, wider: Any, values: Sequence[Any]) -> int | None:
@@ -146,14 +154,6 @@ def _padding_mistake(node: Node) -> Mistake:
         f"{node.declaration.name} lets padding reach its result, so a row would depend on its batch mates. "
         "Pool the sequence first, or take it as Padded and use its lengths."
     )
-
-
-def _as_loss(call: Callable[..., Any]) -> Callable[..., Loss]:
-    def loss(*values: Any) -> Loss:
-        rows = tensor_of(values[0]).shape[0]
-        return Loss(call(*values) * rows, rows)
-
-    return loss
 
 
 def _seeded(call: Callable[..., Any], values: Sequence[Any]) -> Any:

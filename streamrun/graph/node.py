@@ -65,6 +65,8 @@ class Node:
     call: Callable[..., Any] | None = None  # from the values of `sources` to its output, or a tuple of several
     blocker: str | None = None  # why a CUDA graph cannot hold it
     footprint: float = 0  # elements computed for each row
+    is_mean: bool = False  # a loss or metric that returns one number, and no total and count
+    ending: str | None = None  # as in a `Spec`
 
     @property
     def key(self) -> str:

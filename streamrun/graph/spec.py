@@ -30,6 +30,7 @@ class Spec:
     spacing: str | None = None  # how tokens make a text: with `spaces`, as `prose`, with `none` between, or as `bytes`
     joined: bool = False  # a sequence of tokens is exported as one text
     prepared_for: str | None = None  # the pretrained model that takes these ids or pixels, as JSON
+    ending: str | None = None  # linear, sigmoid, softmax or log_softmax, where that is what gave the values
 
     @property
     def is_sequence(self) -> bool:
@@ -39,6 +40,10 @@ class Spec:
     def item_shape(self) -> tuple[int, ...]:
         """The shape of a row or, in a sequence, of one step."""
         return tuple(size for size in self.shape if size is not None)
+
+    @property
+    def is_probability(self) -> bool:
+        return self.ending in ("sigmoid", "softmax")
 
     @property
     def width(self) -> int:

@@ -50,8 +50,22 @@ def encode_splits(setup: Setup) -> dict[str, Store]:
         )
         with problems.collect():
             stores[split] = Store(graph, rows, [*scored, *streams])
+            _refuse_gaps_in_means(stores[split], split)
     problems.raise_any()
     return stores
+
+
+def _refuse_gaps_in_means(store: Store, split: str) -> None:
+    """A mean over all rows cannot leave any out."""
+    for node in store.graph.needed(store.wanted):
+        for name in node.sources if node.is_mean and not node.cover.masks else ():
+            if not (stored := store.stored.get(name)) or stored.expand:
+                continue
+            has_ids = store.graph.specs[name].vocabulary and not stored.values.is_floating_point()
+            if gaps := int((stored.values < 0 if has_ids else stored.values.isnan()).sum()):
+                message = f"returns a mean over all its rows, and '{name}' lacks {gaps:,} of its values in {split}."
+                hint = "Use a built-in loss or metric, return a total and a count, or pick the rows with 'when'."
+                raise Mistake(node.problem(f"{message} {hint}"))
 
 
 def data_notes(stores: dict[str, Store]) -> list[str]:

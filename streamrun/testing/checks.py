@@ -31,17 +31,6 @@ def ports(trial: Trial) -> str | None:
     return None
 
 
-def inputs(trial: Trial) -> str | None:
-    for training in (False, True):
-        values, before = trial.inputs(), trial.inputs()
-        with torch.no_grad():
-            trial.outputs(values, training)
-        for name, now, then in zip(trial.sources, values, before, strict=True):
-            if _difference({name: unpadded(then)}, {name: unpadded(now)}):
-                return f"it changes its input '{name}' in place, where other components would see that."
-    return None
-
-
 def gradients(trial: Trial) -> str | None:
     values = trial.inputs()
     floats = [tensor.requires_grad_() for value in values if (tensor := tensor_of(value)).is_floating_point()]
@@ -119,7 +108,6 @@ def writing(trial: Trial) -> str | None:
 # Each check, with the roles that it applies to.
 CHECKS: dict[Callable[[Trial], str | None], tuple[str, ...]] = {
     ports: (MODEL,),
-    inputs: (MODEL, LOSS, METRIC),
     gradients: (MODEL, LOSS),
     saving: (ENCODER, MODEL, LOSS, METRIC),
     batch: (ENCODER, MODEL, LOSS, METRIC),

@@ -41,11 +41,6 @@ class NarrowInTraining(nn.Module):
         return x[:, :2] if self.training else x * 2
 
 
-class InPlace(nn.Module):
-    def forward(self, x: Features) -> Features:
-        return x.relu_() if not x.requires_grad else x.relu()
-
-
 def detached(x: Features) -> Features:
     return x.detach() * 2
 
@@ -135,7 +130,6 @@ FAULTY = [
     (says_ids, "vector", "ports", "declared as int"),
     (second_is_not_ids, "vector", "ports", "'component.second' is declared as int"),
     (NarrowInTraining, "vector", "ports", "in training mode"),
-    (InPlace, "vector", "inputs", "in place"),
     (detached, "vector", "gradients", "no gradient flows"),
     (steep, "vector", "gradients", "NaN"),
     (Unused, "vector", "gradients", "gate.weight, gate.bias"),

@@ -1,0 +1,62 @@
+"""Losses and metrics that return one number, the mean over their rows, as torch's own do."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from streamrun.errors import Mistake
+from streamrun.graph.spec import Scale
+from streamrun.graph.values import Loss, Padded, Score, map_rows, rows_at, tensor_of
+
+
+def as_sums(call: Callable[..., Any], values: Sequence[Any]) -> Callable[..., Loss | Score]:
+    """A loss if a gradient flows through it on these rows, and otherwise a metric."""
+    _require_mean(call, values)
+    with torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        tracked = (map_rows(lambda rows: rows.detach().requires_grad_(rows.is_floating_point()), v) for v in values)
+        kind = Loss if call(*tracked).requires_grad else Score
+
+    def sums(*values: Any) -> Loss | Score:
+        rows = tensor_of(values[0]).shape[0]
+        return kind(call(*values) * rows, rows)
+
+    return sums
+
+
+def in_own_units(call: Callable[..., Any], scales: Sequence[Scale | None]) -> Callable[..., Any]:
+    """One number cannot be turned back into the target's units, so its inputs are."""
+
+    @functools.cache  # a CUDA graph cannot copy from the host
+    def constants(scale: Scale, device: torch.device) -> tuple[Tensor, ...]:
+        return torch.tensor(scale, dtype=torch.float32, device=device).unbind()
+
+    def restored(value: Any, scale: Scale | None) -> Any:
+        if scale is None:
+            return value
+        mean, std = constants(scale, tensor_of(value).device)
+        own = tensor_of(value).float() * std + mean
+        return Padded(own, value.lengths) if isinstance(value, Padded) else own
+
+    return (lambda *values: call(*map(restored, values, scales))) if any(scales) else call
+
+
+def _require_mean(call: Callable[..., Any], values: Sequence[Any]) -> None:
+    def on(rows: Tensor) -> Tensor:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            result: Tensor = call(*(rows_at(value, rows) for value in values))
+        return result.double()
+
+    rows = torch.arange(len(tensor_of(values[0])))
+    whole = on(rows)
+    if whole != 0 and on(rows.repeat(2)).isclose(2 * whole, rtol=1e-3, atol=0):
+        raise Mistake("returns a sum over the rows. Return their mean, or Loss(total, count).")
+    shapes = {value.shape[1:] for value in values if isinstance(value, Tensor) and value.is_floating_point()}
+    if {(), (1,)} <= shapes and not torch.stack([on(row.repeat(2)) for row in rows]).mean().isclose(whole, rtol=1e-3):
+        raise Mistake(
+            "gets a float and a float[1], and broadcasts each row against all the others. "
+            "Give both one shape, as with {type: reshape, shape: 1}."
+        )
