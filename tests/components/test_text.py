@@ -200,3 +200,14 @@ def test_word_noise_drops_and_swaps_real_words_in_training_only():
     noise = WordNoise(spec, dropout=0.3, among=["b", "c"])
     assert (noise(ids).values[:, :4] == 0).float().mean(0).tolist() == pytest.approx([0, 0.3, 0.3, 0], abs=0.06)
     assert torch.equal(noise.eval()(ids).values, ids.values)
+
+
+def test_new_texts_need_no_label_column_where_training_had_no_header(project):
+    project.write("train.tsv", "a\tcat, owl\nb\tcow\n")
+    project.write("vectors.txt", "cat 1 2\n")
+    table = "data.d={train: train.tsv, test: null, columns: [kind, text]}"
+    run = project.train(project.write("config.yaml", CONFIG), table, *CLASSIFIER)
+    project.write("new.tsv", "cow, cat\n")
+    assert "needs a header" in project.refused("export-streams", run, "--streams", "read", "--data", "new.tsv")
+    project.write("new.tsv", "text\ncow, cat\nowl\n")
+    assert [row["read"] for row in project.streams(run, "read", "--data", "new.tsv")] == [["cow", ",", "cat"], ["owl"]]

@@ -25,6 +25,11 @@ __all__ = ["Csv", "Tsv"]
 Character = Annotated[str, Field(min_length=1, max_length=1)]
 
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": WHITE_SPACE}
+_LINES_THAT_TELL = 10  # fewer texts, lacking their label column, may well each hold one comma or space
+_FIRST_ROW_ADVICE = (
+    "A file with only some of them needs a header. 'separator' says what parts the cells, and "
+    "'skip_rows' passes over lines at the top."
+)
 _SEP_LINE = re.compile(r'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
 
 
@@ -112,6 +117,8 @@ class _Table:
         guesses = [self._guess(top, separator, wanted) for separator in separators if separator != options.quote]
         if guesses[1:] and not (guesses[-1].fit.matches or options.columns):
             guesses.pop()  # spaces alone are no sign of a table
+        if isinstance(options, Tsv) and options.columns and top.count("\n") < _LINES_THAT_TELL:
+            guesses[1:] = [guess for guess in guesses[1:] if guess.header]
         _, self.splitter, header = max(guesses, key=lambda guess: guess.fit)
         start, end, cells = header or (0, 0, None)
         try:
@@ -181,9 +188,7 @@ class _Table:
             advice = "A cell that holds the separator needs quotes."
             if len(cells) < len(self.header.names):
                 is_first = piece.offset + start == self.start and self.options.columns
-                advice = (
-                    "'skip_rows' passes over lines at the top." if is_first else "An empty cell needs its separator."
-                )
+                advice = _FIRST_ROW_ADVICE if is_first else "An empty cell needs its separator."
             raise self._mistake(piece.offset + start, f"{bad} {advice}") from None
         except BadRecord as bad:
             raise self._mistake(piece.offset + bad.offset, str(bad)) from None

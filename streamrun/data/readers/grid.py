@@ -60,8 +60,9 @@ def find_header(rows: Sequence[list[str]], wanted: Sequence[str], columns: list[
 
 def _repeating(rows: Sequence[list[str]], keys: set[str]) -> int | None:
     """A row, above any data, that holds nothing but names from `columns`: in any order, and perhaps not all."""
+    fewest = min(2, len(keys), max(map(len, rows)))  # one name above wider rows is a title
     for index, row in enumerate(rows):
-        if len(own := set(map(folded, row))) == len(row) >= min(2, len(keys)) and own <= keys:
+        if len(own := set(map(folded, row))) == len(row) >= fewest and own <= keys:
             return index
         if sum(map(bool, row)) >= len(keys):
             break
