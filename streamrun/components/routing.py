@@ -64,7 +64,9 @@ class Mask(nn.Module):
         self.register_buffer("wanted", torch.tensor([*wanted, False]), persistent=False)
 
     def fit(self, x: Column) -> list[str]:
-        """The training rows' spellings of the values, and of their lookalikes."""
+        """The training rows' spellings of the values, and of their lookalikes. For a range, a decimal comma."""
+        if self.bounded:
+            return [","] * x.has_decimal_commas
         if not self.values:
             return ["true"]
         counts, sought = {text: count for text, count in x.counts().items() if text}, set(map(loose, self.values))
@@ -76,7 +78,7 @@ class Mask(nn.Module):
 
     def encode(self, x: Column) -> np.ndarray:
         if self.bounded:
-            numbers = x.numbers().reshape(-1)
+            numbers = x.numbers(trained_on_commas=bool(self.fitted)).reshape(-1)
             present, holds = ~np.isnan(numbers), (numbers >= self.low) & (numbers < self.high)
         else:
             ids = (lookup := Lookup(self.fitted, self.lookalikes, {}))(x.text())

@@ -76,8 +76,8 @@ class Tabular:
     ) -> np.ndarray:
         """A category is stored as the place of its 1, and `expand` makes the vector."""
         parts = []
-        for column, (_, mean, std) in zip(numeric, self.fitted["numeric"], strict=True):
-            values = _vectors(column, len(mean))
+        for column, (_, mean, std, *commas) in zip(numeric, self.fitted["numeric"], strict=True):
+            values = _vectors(column, len(mean), *commas)
             if (missing := np.isnan(values)).any():
                 column.note(missing.sum(), "missing, and filled with the training mean")
                 values = np.where(missing, mean, values)
@@ -111,7 +111,7 @@ class Tabular:
         width = _item_width(column)
         if None in column.shape:  # JSON and Parquet hold a vector as a list, of no declared length
             width *= next((int(most) for chunk in column.chunks() if (most := np.max(np.asarray(chunk.lengths())))), 1)
-        return [column.name, *_moments(column, lambda chunk: _vectors(chunk, width), width)]
+        return [column.name, *_moments(column, lambda chunk: _vectors(chunk, width), width), *_commas(column)]
 
     def _fit_dates(self, column: Column) -> list[Any]:
         shown = (shown_order(_dated(chunk)) for chunk in column.chunks())
@@ -130,7 +130,9 @@ class Tabular:
 
     @cached_property
     def _numeric_width(self) -> int:
-        return sum(len(mean) for _, mean, _ in self.fitted["numeric"]) + len(self.fitted["dates"]) * len(_DATE_FEATURES)
+        return sum(len(mean) for _, mean, *_ in self.fitted["numeric"]) + len(self.fitted["dates"]) * len(
+            _DATE_FEATURES
+        )
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
@@ -155,12 +157,12 @@ class Numbers:
     def fit(self, columns: list[Column]) -> list[Any]:
         if columns[1:] and any(None in column.shape for column in columns):
             raise Mistake("takes a column of sequences on its own.")
-        return [[column.name, *_moments(column, Column.numbers, _item_width(column))] for column in columns]
+        return [[own.name, *_moments(own, Column.numbers, _item_width(own)), *_commas(own)] for own in columns]
 
     def encode(self, columns: list[Column]) -> np.ndarray | Ragged:
         parts = []
-        for column, (_, mean, std) in zip(columns, self.fitted, strict=True):
-            values = column.numbers().reshape(-1, len(mean))
+        for column, (_, mean, std, *commas) in zip(columns, self.fitted, strict=True):
+            values = column.numbers(*commas).reshape(-1, len(mean))
             column.note(np.isnan(values).sum(), "missing, and left out of losses and metrics")
             parts.append((values - mean) / std if self.standardize else values)
         values = np.concatenate(parts, axis=1, dtype=np.float32)
@@ -240,9 +242,14 @@ def _item_width(column: Column) -> int:
     return int(np.prod([size for size in column.shape if size is not None]))
 
 
-def _vectors(column: Column, width: int) -> np.ndarray:
+def _commas(column: Column) -> list[bool]:
+    """The last item of a fitted column, which only one with decimal commas has."""
+    return [True] * column.has_decimal_commas
+
+
+def _vectors(column: Column, width: int, trained_on_commas: bool = False) -> np.ndarray:
     """A row of `width` numbers for each cell. An empty list is all missing."""
-    values, lengths = column.numbers(), column.lengths()
+    values, lengths = column.numbers(trained_on_commas), column.lengths()
     sizes = _item_width(column) * (np.ones(1, int) if lengths is None else lengths)
     if (odd := (sizes != width) & (sizes > 0)).any():
         index = int(odd.argmax())
@@ -289,4 +296,4 @@ def _moments(column: Column, read: Callable[[Column], np.ndarray], width: int) -
 
 
 def _element_names(moments: list[Any]) -> list[str]:
-    return [f"{name}.{i}" if mean[1:] else name for name, mean, _ in moments for i in range(len(mean))]
+    return [f"{name}.{i}" if mean[1:] else name for name, mean, *_ in moments for i in range(len(mean))]

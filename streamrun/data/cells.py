@@ -78,11 +78,11 @@ def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") 
     return values
 
 
-def decimal_mark(table: pa.Table, name: str) -> str | None:
+def decimal_mark(table: pa.Table, name: str, unshown: str | None = ".") -> str | None:
     """The mark that a column's first numbers show or, failing that, those of its neighbours. None if it is in doubt."""
     own = _marked_cells(table.column(name))
     if not len(own):
-        return "."
+        return unshown
     points, commas = _evidence(own)
     if not len(points) and not len(commas):
         for column in table.columns[:100]:
@@ -93,7 +93,7 @@ def decimal_mark(table: pa.Table, name: str) -> str | None:
     if len(commas):
         # 1.234 among decimal commas may be a slip of the hand, unless the like of 1.234,5 shows what points are for.
         return "," if not len(points) and (holds(commas, ".") or not holds(own, ".")) else None
-    return "." if len(points) or not holds(own, ",") else None
+    return "." if len(points) else None if holds(own, ",") else unshown
 
 
 def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:

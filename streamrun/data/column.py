@@ -75,10 +75,17 @@ class Column:
         except cells.BadCell as bad:
             raise self.mistake(bad.index, str(bad), of_element=True) from None
 
-    def numbers(self) -> np.ndarray:
-        """The elements of all cells as float64, NaN where missing, shaped (rows or sequence items, *fixed axes)."""
+    @property
+    def has_decimal_commas(self) -> bool:
+        return all(rows.source.decimal_mark(name) == "," for name, rows in self.parts)
+
+    def numbers(self, trained_on_commas: bool = False) -> np.ndarray:
+        """The elements of all cells as float64, NaN where missing, shaped (rows or sequence items, *fixed axes).
+
+        After training rows that had decimal commas, a file with nothing but the like of 1.234 is in doubt.
+        """
         name, rows = self.parts[0]
-        spelling = rows.source.reading.missing, rows.source.decimal_mark(name)
+        spelling = rows.source.reading.missing, rows.source.decimal_mark(name, None if trained_on_commas else ".")
         is_dense = rows.size >= DENSE_FROM_ROWS and rows.numbers[-1] - rows.numbers[0] < 4 * rows.size
         if rows.source.is_large and is_dense and not self.parts[1:] and cells.is_text(self.type):
             with suppress(cells.BadCell):  # which may lie in a row that is not ours

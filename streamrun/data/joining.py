@@ -11,23 +11,28 @@ from streamrun.data.cells import is_text
 from streamrun.errors import Mistake, Problem
 
 
-def joined(files: Sequence[Path], tables: Sequence[pa.Table]) -> pa.Table:
+def joined(files: Sequence[Path], tables: Sequence[pa.Table], omits_missing: bool) -> pa.Table:
+    """In a format that `omits_missing` values, a file lacks a column whenever none of its rows has a value there."""
     first = tables[0].schema
     if all(table.schema.equals(first) for table in tables):
         return pa.concat_tables(tables)
     types = dict(zip(first.names, first.types, strict=True))
     for file, table in zip(files, tables, strict=True):
-        if odd := set(table.column_names) ^ types.keys():
+        own_names = set(table.column_names)
+        if (odd := own_names ^ types.keys()) and (not omits_missing or own_names.isdisjoint(types)):
             raise Mistake(Problem(f"its columns differ from {shown(files[0])}'s in '{min(odd)}'.", shown(file)))
         for name, own in zip(table.column_names, table.schema.types, strict=True):
-            if (looser := _looser(types[name], own)) is None:
+            if (looser := _looser(types.get(name, own), own)) is None:
                 message = f"column '{name}' holds {own} here, and {types[name]} in the files from {shown(files[0])} on."
                 raise Mistake(Problem(message, shown(file)))
             types[name] = looser
     cast = []
     for file, table in zip(files, tables, strict=True):
         try:
-            cast.append(table.select(first.names).cast(pa.schema(types)))
+            held = dict(zip(table.column_names, table.columns, strict=True))
+            cast.append(
+                pa.table({n: held[n].cast(t) if n in held else pa.nulls(len(table), t) for n, t in types.items()})
+            )
         except pa.ArrowException as error:
             raise Mistake(Problem(f"its types do not go with the other files': {error}", shown(file))) from None
     return pa.concat_tables(cast)

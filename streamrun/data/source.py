@@ -35,7 +35,7 @@ class Source:
 
     def __init__(self, reading: Reading, wanted: Sequence[str]) -> None:
         self.reading, self.wanted = reading, wanted
-        self._marks: dict[str, str | None] = {}
+        self._marks: dict[tuple[str, str | None], str | None] = {}
         self.digests: dict[int, tuple[Any, str]] = {}  # of row numbers, by the array's identity
         self.globbed: dict[Path, str] = {}  # the pattern that found a file
         self.files = {column: self._find(names) for column, names in reading.files.items()}
@@ -56,7 +56,7 @@ class Source:
             self._starts[column] = list(itertools.accumulate((len(read.get(f, ())) for f in files), initial=0))
             self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
             named = [table.rename_columns(matched(table.column_names, wanted)) for table in read.values()]
-            tables[column] = joined(list(read), named)
+            tables[column] = joined(list(read), named, getattr(reading.reader, "omits_missing", False))
         self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
 
     @cached_property
@@ -86,10 +86,10 @@ class Source:
         place = getattr(self.reading.reader, "place", None)
         return place(file, row, self.wanted) if place else f"{shown(file)} (row {row})"
 
-    def decimal_mark(self, column: str) -> str | None:
-        if column not in self._marks:
-            self._marks[column] = self.reading.decimal or cells.decimal_mark(self.table, column)
-        return self._marks[column]
+    def decimal_mark(self, column: str, unshown: str | None = ".") -> str | None:
+        if (column, unshown) not in self._marks:
+            self._marks[column, unshown] = self.reading.decimal or cells.decimal_mark(self.table, column, unshown)
+        return self._marks[column, unshown]
 
     @cached_property
     def _spool(self) -> tempfile.TemporaryDirectory[str]:

@@ -4,7 +4,6 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamrun.config.tree import place_of, shown
 from streamrun.data import cells
@@ -31,11 +30,22 @@ def divide(config: DatasetConfig, owner: str, source: Source, seed: int) -> dict
             raise _mistake(taken["test"], f"shares {both.sum():,} rows with validation. The first is at {place}.")
         whole = int(own.sum())
         for mask in picked.values():
-            own &= ~mask
+            own &= ~_with_overlapping(mask, source)
         masks |= picked
         if len(picked) < len(taken):
             masks |= _drawn(config, source, own, whole, seed)
     return {name: _numbers(mask, config.splits[name].selection.limit) for name, mask in masks.items()}
+
+
+def _with_overlapping(mask: np.ndarray, source: Source) -> np.ndarray:
+    """These rows, and those that share content with one."""
+    if not (reach := getattr(source.reading.reader, "overlap", 0)):
+        return mask
+    wider = np.empty_like(mask)
+    for start, stop in source.spans.values():
+        before = np.pad(np.append(0, mask[start:stop].cumsum()), reach, "edge")
+        wider[start:stop] = before[2 * reach + 1 :] > before[: stop - start]
+    return wider
 
 
 def _numbers(mask: np.ndarray, limit: int | None = None) -> np.ndarray:
@@ -54,7 +64,7 @@ def _picked(split: Split, source: Source) -> np.ndarray:
         mask[span.start : span.stop] = True
     for column, values in (split.selection.where or {}).items():
         codes, texts = _coded(source, column, split.place, f"{split.key}.where")
-        for value in (values := [value.strip() for value in values]):
+        for value in (values := [cells.tidy(value) for value in values]):
             if value not in texts:
                 raise _mistake(split, f"no row has '{value}' in column '{column}'.{suggest(value, texts[:1000])}")
             for other in (text for text in texts if text.casefold() == value.casefold() and text not in values):
@@ -70,6 +80,10 @@ def _picked(split: Split, source: Source) -> np.ndarray:
 def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, seed: int) -> dict[str, np.ndarray]:
     """Shares are of `whole`. Each split is a stretch of one random order of the rows, or of their groups."""
     drawing, size = config.drawing, int(free.sum())
+    if getattr(source.reading.reader, "overlap", 0) and drawing.group != "file":
+        message = "its rows overlap, so a random draw would hold text that training has seen."
+        drawn = next(split for split in config.splits.values() if not split.reading and not split.selection.picks)
+        raise _mistake(drawn, f"{message} Take a range, such as 'last 10%', or set 'group: file'.")
     groups = _codes(config, "group", source, free)
     order = np.arange(size if groups is None else groups.max(initial=-1) + 1, dtype=np.int64)
     generator(seed, "split", config.name).shuffle(order)
@@ -144,7 +158,7 @@ def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) ->
 
 
 def _coded(source: Source, column: str, place: str, key: str, fold: bool = False) -> tuple[np.ndarray, list[str]]:
-    """A number for each row, and the trimmed text that each number stands for. A missing cell is the empty text."""
+    """A number for each row, and the tidy text that each number stands for. A missing cell is the empty text."""
     if column not in (names := source.table.column_names):
         raise Mistake(
             Problem(f"{shown(source.locate(0)[0])} has no column '{column}'.{suggest(column, names)}", place, key)
@@ -158,7 +172,7 @@ def _coded(source: Source, column: str, place: str, key: str, fold: bool = False
             raise Mistake(
                 Problem(f"needs one plain value for each row, and '{column}' holds {chunk.type}.", place, key)
             ) from None
-        texts = pc.utf8_trim_whitespace(pc.utf8_lower(coded.dictionary) if fold else coded.dictionary).to_pylist()
+        texts = (cells.tidy(text.lower() if fold else text) for text in coded.dictionary.to_pylist())
         own = np.array([known.setdefault(text, len(known)) for text in texts], np.int32)
         codes[start : (start := start + len(chunk))] = own[coded.indices.cast(pa.int32()).to_numpy()]
     return codes, list(known)

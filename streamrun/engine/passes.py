@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from streamrun.config.training import Training
+from streamrun.data.cells import tidy_cells
 from streamrun.data.column import Column
 from streamrun.data.plan import Batch
 from streamrun.engine.diagnosis import explain
@@ -98,7 +99,7 @@ def _groups(node: Node, store: Store, batch: Batch) -> tuple[list[str], np.ndarr
         return [dataset if by == "dataset" else "missing"], np.zeros(rows.size, np.int64)
     if (column := Column(by, [rows])).shape:
         raise Mistake(node.problem(f"needs one value for each row, and '{by}' holds several.", "by"))
-    coded = column.text().fill_null("missing").dictionary_encode()
+    coded = tidy_cells(column.text()).fill_null("missing").dictionary_encode()
     return coded.dictionary.to_pylist(), coded.indices.to_numpy().astype(np.int64)
 
 

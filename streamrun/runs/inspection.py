@@ -1,7 +1,7 @@
 """What `validate` says about the data and the graph, beyond that they are sound."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ _CLASSES_NAMED = 8
 _BATCH_ELEMENTS = 2**20
 
 
-def findings(graph: Graph, stores: dict[str, Store]) -> list[str]:
+def findings(graph: Graph, stores: dict[str, Store], choosing: Sequence[str]) -> list[str]:
+    """`choosing` are the streams by which rows are split or drawn."""
     read_by_models = {source for node in graph.having(MODEL) for source in node.sources}
     targets = {source for node in graph.having(LOSS, METRIC) for source in node.sources} - read_by_models
     features = [
@@ -53,7 +54,7 @@ def findings(graph: Graph, stores: dict[str, Store]) -> list[str]:
     weights = {id(weight): weight for node in graph.nodes.values() for weight in node.weights}.values()
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     sizes = f"Weights: {sum(weight.numel() for weight in weights):,}, of which {trainable:,} are trained."
-    return [*lines, *_unused(graph), *[sizes] * bool(weights)]
+    return [*lines, *_unused(graph, choosing), *[sizes] * bool(weights)]
 
 
 class _Survey:
@@ -101,13 +102,18 @@ def _balance(counts: Counter[str]) -> str:
     return ", ".join(ranked)
 
 
-def _unused(graph: Graph) -> Iterator[str]:
+def _unused(graph: Graph, choosing: Sequence[str]) -> Iterator[str]:
     if not graph.nodes:
         return
     ends = [stream for node in graph.having(LOSS, METRIC, EXPORTER) for stream in (*node.sources, *node.cover.masks)]
+    ends += choosing
     lent = {name for node in graph.nodes.values() for name in graph.wiring.upstream(node)}
     named = {s for node in graph.nodes.values() for s in (*node.sources, node.mask, f"data.{node.common.by}")}
-    columns = [name for stream in graph.covers if stream not in named and (name := column_of(stream))]
+    columns = [
+        name
+        for stream in graph.covers
+        if stream not in named and stream not in choosing and (name := column_of(stream))
+    ]
     idle = [
         node.name for node in graph.having(ENCODER, MODEL) if node not in graph.needed(ends) and node.name not in lent
     ]

@@ -33,6 +33,8 @@ def conclude(setup: Setup, recorder: Recorder) -> Outcome:
     outcome = Outcome(directory, str(loop.reason()), {key: best[key] for key in ("epoch", "step", "objective")})
     chosen = f"by {loop.judge.best}" if loop.standing.history else "the last, since nothing was validated"
     lines = outcome.summary = [f"Best weights: epoch {best['epoch']}, step {best['step']:,} ({chosen})."]
+    if learned := {name: s.detach().neg().exp().item() for name, s in loop.step.objective.log_variances.items()}:
+        lines.append(f"Learned loss weights, at the last step: {describe(Scores(values=dict(learned)))}")
     if best["scores"]:
         outcome.scores["validation" if loop.validation else "train"] = best["scores"]
         if loop.validation:

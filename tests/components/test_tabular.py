@@ -116,3 +116,11 @@ def test_a_stray_spelling_is_no_class_to_balance(project):
         assert sum(drawn[name].sum() for name in drawn if name.endswith("/values")) == 45
     project.write("table.csv", rows + "1,2,red,Yes\n")
     assert "both 'yes' and 'Yes'" in project.refused("validate", config, *settings, "pipeline.target.lookalikes=merge")
+
+
+@pytest.mark.parametrize("component", [NUMERIC, "type: numbers, inputs: x", "type: mask, inputs: x, below: 9"])
+def test_a_point_is_not_taken_for_decimal_after_training_on_commas(project, config, component):
+    train = "x;y\n1.234,5;a\n2,5;b\n"
+    assert "'decimal'" in refused(project, config(component, train, "x;y\n1.234;a\n"))
+    by_point = encoded(project, config(component, train, "x;y\n1234;a\n0.5;b\n"))
+    assert by_point == encoded(project, config(component, train, "x;y\n1.234;a\n0,5;b\n", options="decimal: ','"))

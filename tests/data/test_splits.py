@@ -134,3 +134,21 @@ def test_a_run_repeats_its_fold(project):
     scores = project.scores(run, "validation")
     assert scores["rows"] == 20
     assert np.isclose(scores["loss"], project.scores(project.train(run / "config.yaml"), "validation")["loss"])
+
+
+def test_overlapping_windows_never_put_held_out_text_in_training(project):
+    for name in "ab":
+        project.write(f"{name}.txt", " ".join(f"{name}{i}" for i in range(40)))
+    windows = {"train": "?.txt", "format": "windows", "unit": "words", "size": 5, "stride": 2}
+    for held_out in {"test": "10%"}, {"folds": 3}:
+        with pytest.raises(Mistake, match="rows overlap"):
+            splits(project, **windows, **held_out)
+    assert len(splits(project, **windows, test="50%", group="file")["train"]) == 18
+    found = splits(project, **windows, test={"rows": ["5:8", "17"]})
+    assert found["train"] == [0, 1, 2, *range(10, 15), *range(18, 36)]  # the second file starts at 18
+
+
+def test_a_group_is_one_however_its_number_is_spelt(project):
+    project.write("table.csv", "id,patient\n" + "".join(f"{i},{i // 2}{'.0' * (i % 2)}\n" for i in range(40)))
+    found = splits(project, test="50%", group="patient")
+    assert not {row // 2 for row in found["train"]} & {row // 2 for row in found["test"]}

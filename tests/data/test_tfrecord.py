@@ -256,3 +256,13 @@ def test_it_trains_from_gzipped_shards(project):
     assert project.scores(project.train(config))["accuracy"] == 1
     project.write("part-00001-of-00002.tfrecord.gz", gzip.compress(records(rows))[:-20])
     assert "part-00001-of-00002.tfrecord.gz" in project.refused("validate", config)
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "jsonl"])
+def test_a_shard_may_lack_a_feature(project, kind):
+    shards = [{"id": [1], "box": [0.5, 2.0]}], [{"id": [2]}, {"id": [3]}], [{"id": [4], "late": [7]}]
+    for number, rows in enumerate(shards):
+        project.write(f"{number}.{kind}", records(rows) if kind == "tfrecord" else "\n".join(map(json.dumps, rows)))
+    config = project.write("c.yaml", f"data: {{d: {{train: '?.{kind}'}}}}")
+    found = project.streams(config, "box,late", "--split", "train")
+    assert [(row["box"], row["late"]) for row in found] == [([0.5, 2], None), (None, None), (None, None), (None, [7])]

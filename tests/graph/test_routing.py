@@ -409,3 +409,9 @@ def test_two_heads_answer_by_the_gate_and_not_by_the_label(project):
 def test_the_two_tasks_example_reaches_its_scores(project, shared):
     scores = project.scores(project.train(shared / "examples/two_tasks.yaml"))
     assert scores["spam_accuracy"] >= 0.975 and scores["language_accuracy"] >= 0.93
+
+
+def test_a_learned_loss_weight_is_shown(project):
+    run = project.train(project.classifier(), "pipeline.loss.loss_weight=learned", "training.steps=1")
+    # The loss starts above 1/2, so Adam's first step raises s by the learning rate, and exp(-0.01) is 0.99.
+    assert "Learned loss weights, at the last step: loss 0.9900" in (run / "run.log").read_text()

@@ -57,3 +57,10 @@ def test_the_schema_accepts_working_configs_and_not_mistakes(project, checker):
         ("[8]", "[0]"),
     ):
         assert not checker.is_valid(yaml.safe_load(CLASSIFIER.replace(right, wrong))), wrong
+
+
+def test_a_column_that_splits_or_draws_rows_is_in_use(project):
+    config = project.classifier()
+    assert "No component reads: amount." in project.run("validate", config).stdout
+    for use in "training.sample_by=amount", "data.table.group=amount":
+        assert "No component reads" not in project.run("validate", config, use).stdout

@@ -52,7 +52,9 @@ def command(
     )
     with torch_settings(setup.experiment.training, setup.graph.device):
         stores = assemble(setup, Ranks()).stores if trains else encode_splits(setup)
-        notes = [*data_notes(stores), *findings(setup.graph, stores)]
+        choosing = [f"data.{column}" for dataset in setup.datasets.values() for column in dataset.config.columns]
+        choosing += map(setup.graph.wiring.resolve, setup.experiment.training.streams_named())
+        notes = [*data_notes(stores), *findings(setup.graph, stores, choosing)]
     print_table(
         ["stream", "made by", "type", f"rows ({' / '.join(setup.splits)})", "weights", "inputs"], _streams(setup)
     )

@@ -11,7 +11,11 @@ import pyarrow as pa
 
 
 class Reader(Protocol):
-    """A reader may also have `place(file, row, wanted)`, which gives `file:line` for the 0-based data row."""
+    """A reader may also have `place(file, row, wanted)`, which gives `file:line` for the 0-based data row.
+
+    With `omits_missing = True`, a column that one of a split's files lacks is missing in its rows. `overlap` is the
+    number of rows on either side that share content with a row, which no split may then separate from it.
+    """
 
     extensions: ClassVar[tuple[str, ...]]
 

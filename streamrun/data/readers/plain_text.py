@@ -59,8 +59,8 @@ class Windows:
     without its extension. A file's last window may be shorter.
 
     size: The items in a window.
-    stride: The items from one window's start to the next. By default `size`. With less, windows overlap: then split
-      by row range or by file, since a random share would share its text with the training rows.
+    stride: The items from one window's start to the next. By default `size`. With less, windows overlap, and are
+      split by row range or by file, not at random.
     unit: Words are what lies between white space.
     encoding: Such as `cp1252` or `utf-16`.
     """
@@ -76,6 +76,7 @@ class Windows:
         encoding: Encoding = "utf-8",
     ) -> None:
         self.size, self.stride, self.unit, self.encoding = size, stride or size, unit, encoding
+        self.overlap = (size - 1) // self.stride
 
     def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         items = pa.array([], pa.string())

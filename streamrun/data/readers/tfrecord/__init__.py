@@ -29,6 +29,7 @@ class TFRecord:
     """
 
     extensions = (".tfrecord", ".tfrecords", ".tfrec")
+    omits_missing = True
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from streamrun.data.files import open_bytes
 from streamrun.errors import Mistake, Problem
 
 BLOCK_BYTES = 2**21
+FEW_RECORDS = 64  # a block costs a fixed time to decode, so one that had fewer is followed by a larger one
 MAX_RECORD_BYTES = 2**31  # protobuf's own limit
 
 _HEADER, _FOOTER = 12, 4
@@ -43,12 +44,14 @@ def blocks(file: Path) -> Iterator[Block]:
     with _open(file) as stream:
         pieces, offset, first = [b""], 0, 0
         missing = 0  # the bytes that the record at the end of `pieces` still lacks
-        while piece := stream.read(BLOCK_BYTES):
+        size = BLOCK_BYTES
+        while piece := stream.read(size):
             pieces.append(piece)
             if (missing := missing - len(piece)) > 0:
                 continue
             block, used, missing = _whole_records(b"".join(pieces), file, first, offset)
             pieces, offset, first = [block.content[used:]], offset + used, first + len(block.starts)
+            size = 4 * BLOCK_BYTES if len(block.starts) < FEW_RECORDS else size
             if used:
                 yield block
         if pieces[0]:
