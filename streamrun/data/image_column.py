@@ -109,7 +109,7 @@ class ImageFiles:
         from streamrun.data import pictures
 
         try:
-            return dict(zip(todo, pictures.in_order(function, todo), strict=True))
+            return dict(zip(todo, pictures.read_all(function, todo), strict=True))
         except pictures.Unreadable as error:
             file = todo[error.index]
             what = f"names {shown(Path(file))}, which" if isinstance(file, str) else "holds an image that"

@@ -1,15 +1,15 @@
 """Image files as upright Pillow images of one mode and size."""
 
 import io
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+
+from streamrun.data.parallel import in_order, workers
 
 T = TypeVar("T")
 File = str | bytes  # a path, or the content
@@ -95,8 +95,8 @@ def channels_first(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
-def in_order(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
-    """Pillow lets go of the interpreter while it decodes and resizes, so threads are enough."""
+def read_all(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    """Applies a function to each file, on every core."""
 
     def run(start: int) -> list[T]:
         results = []
@@ -107,10 +107,9 @@ def in_order(function: Callable[[File], T], files: Sequence[File]) -> list[T]:
                 raise Unreadable(index, _reason(error)) from None
         return results
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    step = max(1, min(32, len(files) // cores))
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(cores) as pool:
-        return [result for results in pool.map(run, range(0, len(files), step)) for result in results]
+    step = max(1, min(32, len(files) // workers()))
+    with warnings.catch_warnings(action="ignore"):
+        return [result for results in in_order(run, range(0, len(files), step)) for result in results]
 
 
 @contextmanager

@@ -163,7 +163,7 @@ def test_a_bad_image_is_named(project, content, reason):
 def test_a_mangled_file_decodes_or_is_refused(kind, at, replacement):
     content = saved(Image.fromarray(noise(0, 12, 12, 3)), kind)
     try:
-        (image,) = pictures.in_parallel(
+        (image,) = pictures.read_all(
             lambda file: pictures.decode(file, "RGB"), [content[:at] + replacement + content[at + 2 :]]
         )
         assert image.mode == "RGB"
