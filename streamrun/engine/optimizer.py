@@ -99,10 +99,14 @@ class Optimizer:
         if not self.direct:
             self.torch.load_state_dict(self.torch.state_dict() | {"state": {i: s for i, s in enumerate(states) if s}})
             self.groups = self.torch.param_groups  # loading replaces them with copies
-            return
         for weight, state in zip(self.weights, states, strict=True):
             for key, value in state.items():
-                self.torch.state[weight][key].copy_(value)
+                own = self.torch.state[weight]
+                if self.direct:
+                    own[key].copy_(value)
+                elif isinstance(value, Tensor) and value.shape == weight.shape and not weight.is_contiguous():
+                    # A checkpoint's tensors are contiguous, and fused kernels need them to lie as the weight does.
+                    own[key] = torch.empty_like(weight, dtype=own[key].dtype).copy_(value)
 
     def _attach(self, gradients: Gradients) -> None:
         for weight, gradient in zip(self.weights, gradients, strict=True):

@@ -1,0 +1,42 @@
+"""Features that must also work together."""
+
+import numpy as np
+import pytest
+
+import streamrun
+from tests.processes import weights
+
+PICTURES = """\
+seed: 1
+data: {pictures: {train: pictures.npz, test: 25%}}
+pipeline:
+  pixels: {type: image, inputs: image}
+  maps: {type: convnet, inputs: pixels, channels: [4]}
+  flat: {type: flatten, inputs: maps}
+  target: {type: labels, inputs: kind}
+  logits: {type: mlp, inputs: flat, size: target}
+  loss: {type: cross_entropy, inputs: [logits, target]}
+  grid: {type: image_grid, inputs: [pixels, kind]}
+  scores: {type: export, inputs: [kind, logits]}
+training: {epochs: 2, batch_size: 4, device: cpu}
+"""
+
+
+@pytest.fixture
+def pictures(project):
+    images = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), np.uint8)
+    np.savez(project.path / "pictures.npz", image=images, kind=np.arange(16) % 2)
+    return project.write("pictures.yaml", PICTURES)
+
+
+@pytest.mark.parametrize("optimizer", ["{type: sgd, lr: 0.1, momentum: 0.9}", "adagrad", "rmsprop", "adam"])
+def test_a_convnet_resumes_exactly_with_any_optimizer(project, pictures, optimizer):
+    unbroken = project.train(pictures, f"training.optimizer={optimizer}")
+    resumed = project.train(pictures, f"training.optimizer={optimizer}", "training.epochs=1")
+    project.run("train", "--resume", resumed, "training.epochs=2")
+    for name, weight in weights(unbroken, "best").items():
+        assert weight.equal(weights(resumed, "best")[name])
+
+
+def test_python_gets_the_table_of_a_run_that_also_draws_a_grid(project, pictures):
+    assert streamrun.load(project.train(pictures)).streams().column_names == ["row", "kind", "logits"]
