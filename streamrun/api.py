@@ -89,9 +89,9 @@ class Run:
             columns = job.graph.wiring.columns[like.name] or {}
             source = GivenSource(data, like, {name for name, spec in columns.items() if spec.element == "text"})
             label, rows = "data", {like.name: Rows(source, np.arange(len(source.table)))}
-        exporters = [] if job.streams else job.exporters(label, chosen=True)
-        if exporters[1:]:
-            raise Mistake(f"the run has {len(exporters)} exporters. Name the streams that you want.")
+        exporters = [] if job.streams else [n for n in job.exporters(label, True) if hasattr(n.instance, "dialect")]
+        if not job.streams and len(exporters) != 1:
+            raise Mistake(f"the run has {len(exporters)} exporters of tables. Name the streams that you want.")
         with job.table(rows, label, *exporters) as table:
             return pa.Table.from_batches(list(table.batches()))
 

@@ -1,7 +1,7 @@
 """`training.trackers`: finds and types them, and tells them what a run does."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,6 +75,7 @@ class Tracking(Listener):
         self.gradients: dict[str, Tensor] = {}
 
     def opened(self, directory: RunDirectory, setup: "Setup", step: int) -> None:
+        self.log = directory.log
         if any(tracker.instance.wants_tensors for tracker in self.trackers):
             for name, module in self.graph.modules().items():
                 self.weights |= {key: weight for key, weight in module.named_parameters(name) if weight.requires_grad}
@@ -115,9 +116,12 @@ class Tracking(Listener):
                         getattr(tracker.instance, method)(*arguments)
                 except Exception as error:
                     self.trackers.remove(tracker)
-                    self.listener.say(
-                        f"The tracker '{tracker.name}' failed, and the run goes on without it: {describe(error)}"
-                    )
+                    self._say(f"The tracker '{tracker.name}' failed, and the run goes on without it: {describe(error)}")
+
+    def _say(self, message: str) -> None:
+        self.listener.say(message)
+        with suppress(OSError), self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"{message}\n")
 
 
 def _named(prefix: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def test_a_failing_tracker_does_not_end_the_run(project):
     project.write("mine.py", MINE)
     result = project.run("train", project.classifier(), "training.trackers={type: mine.Meddler, fails_at: 4}")
     assert result.stderr.count("the server is down") == 1 and "Finished" in result.stdout
+    assert next(project.path.glob("runs/*/*/run.log")).read_text().count("the server is down") == 1
 
 
 def test_a_trained_run_is_scored_without_its_tracker(project):
