@@ -56,7 +56,7 @@ class Catalog:
                 raise Mistake(f"no module '{module_name}' lies beside the config or is installed.") from None
             raise Mistake(f"importing '{name}' failed: {describe(error)}") from None
         if not callable(getattr(module, attribute, None)):
-            public = [other for other in dir(module) if not other.startswith("_")]
+            public = [other for other in dir(module) if not other.startswith("_") and other != attribute]
             raise Mistake(f"'{module_name}' has no class or function '{attribute}'.{suggest(attribute, public)}")
         return getattr(module, attribute)
 

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from torch import Tensor
 
 from streamrun.components.spellings import Lookalikes, Lookup, merged
-from streamrun.data.cells import BadCell
+from streamrun.data.cells import MISSING_NUMBERS, BadCell
 from streamrun.data.dates import DAY, Order, as_seconds, shown_order
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Column, Count, Mistake, Ragged, Scale, Spec
@@ -178,6 +179,7 @@ class Labels:
 
     A list in each cell gives a sequence of ids. Losses and metrics leave out a missing label.
     Single labels that differ only in stray spaces, or as 1 and 1.0 do, are one class.
+    Among labels that are numbers, `NA`, `?` and the like are missing.
 
     rename: Other spellings of a label, each with the label that it stands for.
     classes: The classes in this order, in place of those found.
@@ -212,6 +214,8 @@ class Labels:
                 counts[self.rename.get(label, self.rename.get(label.strip(), label))] += count
         labels = counts if None in column.shape else merged(counts, self.lookalikes, column.name)
         found = sorted(filter(None, labels), key=_in_order)
+        present = [label for label in found if label.lower() not in MISSING_NUMBERS]
+        found = present if _are_numbers(present) else found
         if not found:
             raise Mistake(f"column '{column.name}' holds no label in the training rows.")
         return found
@@ -219,6 +223,9 @@ class Labels:
     def encode(self, column: Column) -> np.ndarray | Ragged:
         text = column.text()
         values = Lookup(self.fitted, self.lookalikes, self.rename, exact=None in column.shape)(text)
+        if (values == UNKNOWN).any() and _are_numbers(self.fitted):
+            spelled = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(MISSING_NUMBERS))
+            values = np.where(spelled.to_numpy(zero_copy_only=False), MISSING, values)
         if (unknown := values == UNKNOWN).any() and self.unknown == "error":
             label = text[index := int(unknown.argmax())].as_py()
             message = f"holds the label '{label}', which is not among the classes of the training rows."
@@ -236,6 +243,10 @@ class Labels:
 
 def _in_order(label: str) -> tuple[float, str]:
     return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else float("inf"), label
+
+
+def _are_numbers(labels: list[str]) -> bool:
+    return len(labels) > 1 and all(_in_order(label)[0] != float("inf") for label in labels)
 
 
 def _item_width(column: Column) -> int:

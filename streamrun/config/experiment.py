@@ -19,6 +19,7 @@ from streamrun.errors import Problems
 
 SECTIONS = ("parameters", "data", "pipeline", "training")
 TYPED_BY_TORCH = ("optimizer", "schedule", "trackers")
+_OF_THE_OPTIMIZER = {"lr": "lr", "learning_rate": "lr", "weight_decay": "weight_decay", "momentum": "momentum"}
 
 
 def _folder_name(name: str) -> str:
@@ -67,7 +68,10 @@ def read_experiment(source: Path | Mapping[str, Any], overrides: Overrides, prob
         heading = check(Heading, tree.without(SECTIONS), "", also=[*SECTIONS, "extends"])
     with problems.collect():
         written = _section(tree, "training", problems).without(TYPED_BY_TORCH)
-        training = check(Training, written, "training", also=TYPED_BY_TORCH)
+        for key in filter(written.__contains__, _OF_THE_OPTIMIZER):
+            message = f"belongs to the optimizer: training.optimizer.{_OF_THE_OPTIMIZER[key]}."
+            problems.add(message, place_of(written, key), f"training.{key}")
+        training = check(Training, written.without(_OF_THE_OPTIMIZER), "training", also=TYPED_BY_TORCH)
     data, pipeline = (_named_entries(tree, section, problems) for section in ("data", "pipeline"))
     if not tree.get("data"):
         problems.add("a config needs a 'data' section with at least one data set.", place_of(tree, "data"))

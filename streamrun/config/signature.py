@@ -28,7 +28,8 @@ def arguments_of(function: Callable[..., Any]) -> list[Argument]:
     """The arguments after `self`, with their annotations evaluated."""
     own = list(inspect.signature(function).parameters.values())
     if own[1:] and all(is_variadic(argument) for argument in own[1:]) and (forms := typing.get_overloads(function)):
-        return arguments_of(forms[0])  # torch's recurrent layers name their arguments only there
+        function = forms[0]  # torch's recurrent layers name their arguments only there
+        own = list(inspect.signature(function).parameters.values())
     return [
         argument.replace(annotation=evaluated(argument.annotation, function))
         for argument in own

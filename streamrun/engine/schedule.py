@@ -69,6 +69,8 @@ def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice 
     timing = check(Timing, {"every": every} | tree.only(["every"]), "training.schedule")
     if every == "validation" != timing.every:
         raise Mistake(f"{name} follows the validation score, so 'every' must be validation.")
+    if timing.every == "validation" != every:
+        raise Mistake(f"{name} does not follow the validation score, so 'every' must be step or epoch.")
     return ScheduleChoice(choices.Choice(name, target, parameters, options), timing.every)
 
 

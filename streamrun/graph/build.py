@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import random
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ from streamrun.graph.node import Common, Node
 from streamrun.graph.ports import Bound, Port
 from streamrun.graph.spec import Spec
 from streamrun.graph.store import Stored
-from streamrun.graph.values import Padded, Partial, Value, tensor_of
+from streamrun.graph.values import Gathered, Padded, Partial, Value, tensor_of
 from streamrun.graph.watching import is_view
 from streamrun.graph.wiring import Wiring, column_of
 
@@ -62,6 +63,17 @@ def _with_upstream(wiring: Wiring, streams: Iterable[str]) -> set[str]:
         if node.name in names:
             names.update(wiring.upstream(node))
     return names
+
+
+def _try_finishing(node: Node, gathered: Gathered) -> None:
+    """Finds a refused setting now, and not after the first epoch. Other errors may only mean too few rows."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            node.instance.finish(*gathered.items)
+    except Mistake:
+        raise
+    except Exception:
+        return
 
 
 class _Builder:
@@ -208,6 +220,8 @@ class _Builder:
         if node.role != MODEL:
             self._publish(node, node.name, Spec("float"))
             self._learn_meaning(node)
+            if isinstance(result, Gathered) and self.train:
+                _try_finishing(node, result)
             if node.is_mean and node.call:
                 node.call = in_own_units(node.call, [self.specs[stream].scale for stream in node.sources])
             return

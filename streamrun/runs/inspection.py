@@ -1,5 +1,6 @@
 """What `validate` says about the data and the graph, beyond that they are sound."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ def findings(graph: Graph, stores: dict[str, Store], choosing: Sequence[str]) ->
     weights = {id(weight): weight for node in graph.nodes.values() for weight in node.weights}.values()
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     sizes = f"Weights: {sum(weight.numel() for weight in weights):,}, of which {trainable:,} are trained."
-    return [*lines, *_unused(graph, choosing), *[sizes] * bool(weights)]
+    return [*lines, *_leaks(graph, targets), *_unused(graph, choosing), *[sizes] * bool(weights)]
 
 
 class _Survey:
@@ -64,8 +65,11 @@ class _Survey:
         graph = store.graph
         self.ids: dict[str, np.ndarray] = {}  # how often each id occurs
         self.digests: dict[str, list[np.ndarray]] = {}  # a number for each row's features, by data set
-        width = sum(np.prod([size or 256 for size in graph.specs[name].shape]) for name in store.stored)
-        for batch in store.in_order(max(64, int(_BATCH_ELEMENTS / max(width, 1)))):
+        width = sum(
+            math.prod(graph.specs[name].item_shape) * (stored.host_lengths.max(initial=1) if stored.is_sequence else 1)
+            for name, stored in store.stored.items()
+        )
+        for batch in store.in_order(max(1, int(_BATCH_ELEMENTS / max(width, 1)))):
             layout, fed = store.feed(batch)
             streams = store.streams(layout, [tensor.to(graph.device) for tensor in fed])
             digests = np.zeros(len(batch.positions), np.uint64)
@@ -100,6 +104,17 @@ def _balance(counts: Counter[str]) -> str:
     if len(ranked) > _CLASSES_NAMED + 2:
         ranked[_CLASSES_NAMED - 1 : -1] = [f"{len(ranked) - _CLASSES_NAMED:,} more"]
     return ", ".join(ranked)
+
+
+def _leaks(graph: Graph, targets: set[str]) -> Iterator[str]:
+    """A sequence may well be its own target, a step later."""
+    for node in graph.having(LOSS):
+        target = graph.producers[node.sources[-1]]
+        if target.name in targets and target.role == ENCODER and not graph.specs[target.name].is_sequence:
+            for encoder in graph.needed(node.sources[:1]):
+                for stream in encoder.sources if encoder.role == ENCODER and encoder is not target else ():
+                    if stream in target.sources:
+                        yield f"'{encoder.name}' gives the model column '{column_of(stream)}', the target of '{node.name}'."
 
 
 def _unused(graph: Graph, choosing: Sequence[str]) -> Iterator[str]:

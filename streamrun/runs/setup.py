@@ -15,7 +15,7 @@ from streamrun.engine.choices import Choice
 from streamrun.engine.machine import choose_device, choose_scoring_batch_size, choose_threads
 from streamrun.engine.optimizer import choose_optimizer
 from streamrun.engine.schedule import ScheduleChoice, choose_schedule
-from streamrun.errors import Mistake, Problems
+from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.build import build
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import declare_nodes
@@ -107,6 +107,8 @@ def prepare(
     components, readers = (catalog([*folders, *experiment.folders]) for catalog in (component_catalog, reader_catalog))
     nodes, disabled = declare_nodes(experiment.pipeline, components, problems)
     _refuse_overrides_of(disabled, experiment, problems)
+    if read_data:
+        _require_watched_scores(experiment, problems)
     wanted = wanted_columns(nodes, [*streams, *experiment.training.streams_named()])
     datasets = {
         str(name): Dataset(declare_dataset(str(name), tree, readers, problems), wanted, experiment.seed)
@@ -160,6 +162,16 @@ def _columns(rows: Rows | None, fitted: Mapping[str, Any] | None, dataset: str) 
     if fitted:
         return {name: Spec.from_json(spec) for name, spec in fitted["columns"].get(dataset, {}).items()}
     return None
+
+
+def _require_watched_scores(experiment: Experiment, problems: Problems) -> None:
+    """Whether each is a score shows only once all is built, but a misspelt one belongs with the other mistakes."""
+    training = experiment.training
+    watched = [("best", training.best.metric), *(("stop_at", name) for name in training.stop_at)]
+    for key, name in [*watched, ("early_stopping", training.early_stopping and training.early_stopping.metric)]:
+        if name and name.partition("/")[0] not in experiment.pipeline:
+            message = f"no loss or metric is named '{name}'.{suggest(name, experiment.pipeline)}"
+            problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")
 
 
 def _refuse_overrides_of(disabled: set[str], experiment: Experiment, problems: Problems) -> None:

@@ -139,9 +139,12 @@ def _column_and_file(entry: str) -> tuple[str, str]:
     return ("", entry) if "=" not in entry or is_url(entry) or Path(entry).exists() else (column, file)
 
 
-def files_read(setup: Setup, inputs: dict[str, SplitRows]) -> set[Path]:
-    """The data files, which an export must never replace."""
+def is_data_file(path: Path, setup: Setup, inputs: dict[str, SplitRows]) -> bool:
+    """An export must never replace one, nor join the files that a pattern stands for."""
     sources = [part.source for rows in inputs.values() for part in rows.values()]
     readings = (split.reading for dataset in setup.datasets.values() for split in dataset.config.splits.values())
     named = (Path(name) for reading in readings if reading for names in reading.files.values() for name in names)
-    return {file.resolve() for file in (*named, *(f for source in sources for fs in source.files.values() for f in fs))}
+    read = (file for source in sources for files in source.files.values() for file in files)
+    return any(
+        path.resolve() == file.resolve() or path.resolve().match(str(file.resolve())) for file in (*named, *read)
+    )

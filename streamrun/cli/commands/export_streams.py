@@ -42,11 +42,11 @@ def command(
     from streamrun.config.tree import shown
     from streamrun.data import writers
     from streamrun.runs.directory import RunDirectory
-    from streamrun.runs.streaming import Streaming, files_read
+    from streamrun.runs.streaming import Streaming, is_data_file
 
     listener = Lines()
-    if output not in (None, "-"):
-        writers.format_of(str(output))
+    if output not in (None, "-") and writers.format_of(str(output)) not in ("csv", "tsv") and exact:
+        raise click.UsageError("--exact has no effect: only CSV and TSV are guarded against formulas.")
     if source is None:
         source = RunDirectory.latest().path
         listener.say(f"The latest run is {shown(source)}.")
@@ -70,8 +70,10 @@ def command(
     label, exporter = files[0] if files else (next(iter(inputs)), None)
     dialect = exporter.instance.dialect if exporter else writers.Dialect(guard_formulas=not exact)
     path = Path(output) if output else job.run.directory.exports / f"streams.{label}.csv" if job.run else None
-    if path and path.resolve() in files_read(job.setup, inputs):
+    if path and is_data_file(path, job.setup, inputs):
         raise Mistake(f"{path} is a data file of this experiment. Choose another --output.")
+    if path and path.name in ("metrics.csv", "steps.csv") and RunDirectory(path.parent).record.is_file():
+        raise Mistake(f"{path} is a run's log. Choose another --output.")
     with job.table(inputs[label], label, exporter) as table:
         if path is None or output == "-":
             writers.write_stream(sys.stdout.buffer, "csv", table.batches(), dialect, listener.say)

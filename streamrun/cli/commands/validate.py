@@ -51,7 +51,7 @@ def command(
         w.requires_grad for n in setup.graph.nodes.values() for w in n.weights
     )
     with torch_settings(setup.experiment.training, setup.graph.device):
-        stores = assemble(setup, Ranks()).stores if trains else encode_splits(setup)
+        stores = assemble(setup, Ranks(), to_check=True).stores if trains else encode_splits(setup)
         choosing = [f"data.{column}" for dataset in setup.datasets.values() for column in dataset.config.columns]
         choosing += map(setup.graph.wiring.resolve, setup.experiment.training.streams_named())
         notes = [*data_notes(stores), *findings(setup.graph, stores, choosing)]

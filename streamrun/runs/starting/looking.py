@@ -45,7 +45,8 @@ def look_at(file: str, target: str | None, format: str | None) -> Found:
             raise
         rows = _read(file, options := options | {"quote": "none"}, wanted)
     names = rows.source.table.column_names
-    if number is not None and names != [str(index) for index in range(len(names))]:
+    is_name = target in names and abs(number or 0) > len(names)  # such as a year
+    if number is not None and not is_name and names != [str(index) for index in range(len(names))]:
         if not 0 < abs(number) <= len(names):
             raise Mistake(f"--target counts the {len(names)} columns from 1, or from -1 at the end.")
         if "columns" in rows.source.reading.options and not _has_header(rows):

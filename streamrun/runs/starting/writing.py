@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from streamrun.components.tabular import Labels
 from streamrun.data.arrow import leaves
 from streamrun.data.column import Column
 from streamrun.errors import Mistake
@@ -40,15 +41,23 @@ class Draft:
             raise Mistake(f"there are only {found.rows} rows, which is too few to split.")
         if self.regression:
             self.target.numbers()  # raises at a cell that is no number
-        elif len(self.target.counts().keys() - {None}) < 2:
+        self.classes = (
+            [] if self.regression else Labels(lookalikes=None if self.target.shape else "merge").fit(self.target)
+        )
+        if not self.regression and len(self.classes) < 2:
             raise Mistake(f"column '{found.target}' has only one value, so there is nothing to learn.")
+        if not self.target.shape and len(self.classes) > max(20, len(self.target) // 2):
+            raise Mistake(
+                f"column '{found.target}' has {len(self.classes):,} different values in {len(self.target):,} rows, "
+                "which is too many for classes."
+            )
 
     def summary(self) -> list[str]:
         """What was decided, in sentences."""
         if self.regression:
             task = "a number (regression). For classes, use --task classification"
         else:
-            classes = sorted(filter(None, self.target.counts()))
+            classes = self.classes
             task = f"one of {len(classes):,} classes ({', '.join(classes[:4])}{', ...' * (len(classes) > 4)})"
         used = [f"{len(names)} {kind}" for kind in _USED if (names := self._columns(kind))]
         return [f"Predicts '{self.found.target}' as {task}.", f"Columns used: {', '.join(used)}.", *self._left_out()]
