@@ -110,11 +110,12 @@ def _leaks(graph: Graph, targets: set[str]) -> Iterator[str]:
     """A sequence may well be its own target, a step later."""
     for node in graph.having(LOSS):
         target = graph.producers[node.sources[-1]]
-        if target.name in targets and target.role == ENCODER and not graph.specs[target.name].is_sequence:
-            for encoder in graph.needed(node.sources[:1]):
-                for stream in encoder.sources if encoder.role == ENCODER and encoder is not target else ():
-                    if stream in target.sources:
-                        yield f"'{encoder.name}' gives the model column '{column_of(stream)}', the target of '{node.name}'."
+        if target.name not in targets or target.role != ENCODER or graph.specs[target.name].is_sequence:
+            continue
+        for encoder in graph.needed(node.sources[:1]):
+            if encoder.role == ENCODER and encoder is not target:
+                for column in map(column_of, set(encoder.sources) & set(target.sources)):
+                    yield f"'{encoder.name}' gives the model column '{column}', the target of '{node.name}'."
 
 
 def _unused(graph: Graph, choosing: Sequence[str]) -> Iterator[str]:

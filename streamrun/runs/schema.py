@@ -28,7 +28,7 @@ def config_schema() -> Schema:
     components, readers = component_catalog(), reader_catalog()
     declared = {name: Declaration(name, components.find(name)).parameters for name in components.names()}
     formats = {name: data.reader_parameters(name, readers.find(name)) for name in readers.names()}
-    shared = _properties(Common) | {"inputs": {}}
+    shared: Schema = _properties(Common) | {"inputs": {}}
     dataset = {key: schema for model in (data.Cells, Drawing) for key, schema in _properties(model).items()}
     torch_parts = {
         "optimizer": _named(classes_in(torch.optim, torch.optim.Optimizer)),

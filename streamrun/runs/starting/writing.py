@@ -178,10 +178,9 @@ def _entry(key: str, value: Any, indent: int) -> str:
         return line
     # Lines break between names alone.
     items = ", ".join(_flow(item).replace(" ", "\0") for item in value)
-    margins = {"initial_indent": f"{' ' * indent}{key}: ", "subsequent_indent": " " * (indent + len(key) + 3)}
-    return textwrap.fill(f"[{items}]", 120, break_long_words=False, break_on_hyphens=False, **margins).replace(
-        "\0", " "
-    )  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(120, f"{' ' * indent}{key}: ", " " * (indent + len(key) + 3))
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.fill(f"[{items}]").replace("\0", " ")
 
 
 def _flow(value: Any) -> str:
