@@ -44,6 +44,7 @@ class Source:
         self.is_large = packed >= LARGE_BYTES
         facts, parts = bundle("tables", lambda: self.key, self._decode, self.is_large)
         self.notes: list[str] = list(facts["notes"])
+        self.separator: str | None = facts["separator"]
         content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
         self.spans: dict[Path, tuple[int, int]] = {}  # that, and the row after its last
@@ -128,7 +129,8 @@ class Source:
         if self.is_large and marks_of(map(os.stat, self._all)) != before:
             raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
         counted = getattr(self.reading.reader, "notes", {})
-        return {"offsets": offsets, "notes": [f"{count:,} {what}." for what, count in counted.items() if count]}
+        notes = [f"{count:,} {what}." for what, count in counted.items() if count]
+        return {"offsets": offsets, "notes": notes, "separator": getattr(self.reading.reader, "found_separator", None)}
 
     def _read(self, file: Path) -> Iterator[pa.RecordBatch]:
         with _unreadable(file):

@@ -8,9 +8,11 @@ import pyarrow as pa
 from streamrun.config.tree import place_of, shown
 from streamrun.data import cells
 from streamrun.data.declaration import DatasetConfig, Split
-from streamrun.data.selection import row_range
+from streamrun.data.selection import Drawing, row_range
 from streamrun.data.source import Source
 from streamrun.errors import Mistake, Problem, suggest
+
+_GOLDEN_STEP = (5**0.5 - 1) / 2
 
 
 def generator(seed: int, *purpose: str | int) -> np.random.Generator:
@@ -89,7 +91,7 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
     generator(seed, "split", config.name).shuffle(order)
     sizes = None if groups is None else np.bincount(groups)
     if (classes := _codes(config, "stratify", source, free)) is not None:
-        order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes)
+        order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes, drawing)
     edges = None if sizes is None else np.concatenate([[0], np.cumsum(sizes[order])])
 
     def cut(rows: float, least: int, most: int) -> int:
@@ -122,14 +124,20 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
     return masks
 
 
-def _stratified(order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None) -> np.ndarray:
+def _stratified(order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None, drawing: Drawing) -> np.ndarray:
     """The order with each class spread evenly along it, so that every stretch has the same mix."""
     by_class = np.argsort(classes[order], kind="stable")
     own = classes[order[by_class]]
     weights = np.ones(len(order), np.int8) if sizes is None else sizes[order[by_class]]
     totals = np.bincount(own, weights)
+    # Classes of one size would all fall on the same places, so each is shifted. Golden steps spread the shifts evenly.
+    members, shifts = np.bincount(own), np.empty(len(totals))
+    firsts = by_class[np.minimum(members.cumsum() - members, len(own) - 1)]
+    shifts[np.lexsort([firsts, -totals])] = (0.5 + _GOLDEN_STEP * np.arange(len(totals))) % 1
+    if not drawing.folds:
+        shifts[members == 1] = 0.5  # training needs a class's only row
     position = np.empty(len(order))
-    position[by_class] = (np.cumsum(weights) - weights / 2 - (np.cumsum(totals) - totals)[own]) / totals[own]
+    position[by_class] = (np.cumsum(weights) - weights * shifts[own] - (np.cumsum(totals) - totals)[own]) / totals[own]
     return order[np.argsort(position, kind="stable")]
 
 

@@ -45,6 +45,10 @@ class AsTensor:
             index = int(np.argmax(~np.isfinite(values.astype(float))))
             message = "holds a missing or infinite value. 'tabular' and 'numbers' can handle missing ones."
             raise column.mistake(index, message, of_element=True)
+        if values.dtype in (np.float64, np.uint64):
+            largest = np.finfo(np.float32).max if values.dtype == np.float64 else np.iinfo(np.int64).max
+            for index in np.flatnonzero(np.abs(values) > largest)[:1].tolist():
+                raise column.mistake(index, f"holds {values[index]}, which is too large for a tensor.", of_element=True)
         values = values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))
         values = values.reshape(-1, *(size for size in column.shape if size is not None))
         return values if (lengths := column.lengths()) is None else Ragged(values, lengths)

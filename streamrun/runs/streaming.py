@@ -85,6 +85,10 @@ class Streaming:
         tree = from_python({"files": by_column.get("") or by_column}, Origin(COMMAND_LINE, Path.cwd()))
         reading = declare_split(like.config, "data", tree, self.setup.readers, new=True).reading
         assert reading
+        if hasattr(reading.reader, "trained_separator"):
+            recorded = self.run.record["data"].get(like.name, {}) if self.run else None
+            separator = like.rows("train").source.separator if recorded is None else recorded.get("separator")
+            reading.reader.trained_separator = reading.options["trained_separator"] = separator
         source = Source(reading, like.wanted)
         if not len(source.table):
             raise Mistake(f"{data[0]} holds no rows.")

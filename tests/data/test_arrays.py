@@ -115,3 +115,10 @@ def test_mangled_bytes_give_an_error_with_a_place(tmp_path, name, content):
     finally:
         tracemalloc.stop()
     assert errors > 150
+
+
+@pytest.mark.parametrize("values", [np.array([[1], [1e300]]), np.array([[1], [2**63]], np.uint64)])
+def test_a_number_is_not_wrapped_on_its_way_into_a_tensor(project, values):
+    np.savez("t.npz", x=values)
+    config = project.write("c.yaml", "data: {d: {train: t.npz}}\npipeline: {y: {type: concat, inputs: [x, x]}}")
+    assert "(row 1)  column 'x' holds" in project.refused("validate", config)

@@ -189,3 +189,12 @@ def test_arrow_gets_only_what_it_splits_as_python_does(pieces, padded):
     if splitter.whole_records(text) == (len(text), True) and (batch := splitter.by_arrow(text, ["x", "y"])):
         by_python = [cells for _, _, cells in splitter.records(text) if not is_blank(cells)]
         assert [cells for cells in rows(batch) if not is_blank(cells)] == by_python
+
+
+def test_plain_text_is_not_split_into_a_label_and_a_text(project):
+    project.write("old.csv", "ham\tsee you\nspam\twin now\n")
+    config = project.write("c.yaml", "data: {d: {train: old.csv, columns: [kind, text]}}")
+    new = project.write("new.csv", "hello, world\nyes, please\n")
+    assert "need a header" in project.refused("export-streams", config, "--data", new, "--output", "-")
+    for text in "ham\thello, world\n", "text\nhello, world\n", 'kind,text\nham,"hello, world"\n':
+        assert project.streams(config, "text", "--data", project.write("new.csv", text))[0]["text"] == "hello, world"

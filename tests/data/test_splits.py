@@ -152,3 +152,14 @@ def test_a_group_is_one_however_its_number_is_spelt(project):
     project.write("table.csv", "id,patient\n" + "".join(f"{i},{i // 2}{'.0' * (i % 2)}\n" for i in range(40)))
     found = splits(project, test="50%", group="patient")
     assert not {row // 2 for row in found["train"]} & {row // 2 for row in found["test"]}
+
+
+@pytest.mark.parametrize("each", [2, 3])
+def test_small_classes_get_their_share_of_every_stratified_split(project, each):
+    kinds = [f"rare{i // each}" for i in range(120)] + ["only"] + ["common"] * 879
+    project.write("table.csv", "id,kind\n" + "".join(f"{i},{kind}\n" for i, kind in enumerate(kinds)))
+    found = splits(project, test="20%", validation="10%", stratify="kind")
+    assert {kinds[row] for row in found["train"]} == set(kinds)
+    folds = [splits(project, folds=5, fold=fold, stratify="kind")["validation"] for fold in range(5)]
+    for rows in found["test"], found["validation"], *folds:
+        assert sum(row < 120 for row in rows) == pytest.approx(0.12 * len(rows), abs=2)

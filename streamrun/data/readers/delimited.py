@@ -47,6 +47,8 @@ class Csv:
     extensions: ClassVar[tuple[str, ...]] = (".csv", ".ssv", ".psv")
     separators = ",;\t|"
     aligned = False
+    found_separator: str | None = None  # in the last file that was read
+    trained_separator: str | None = None  # for new rows: without a header, lines of prose could pass for a table
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class Csv:
 
     def read(self, file: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         table = _Table(self, file, wanted)
+        self.found_separator = table.splitter.separator
         is_export = table.header.names[:1] == ["row"] or table.header.names[:2] == ["dataset", "row"]
         batches = in_order(table.batch, table.pieces())
         for batch in without_totals(batches, self.totals_row, table.place):
@@ -120,6 +123,8 @@ class _Table:
         if isinstance(options, Tsv) and options.columns and top.count("\n") < _LINES_THAT_TELL:
             guesses[1:] = [guess for guess in guesses[1:] if guess.header]
         _, self.splitter, header = max(guesses, key=lambda guess: guess.fit)
+        if not header and options.trained_separator and separators[1:]:
+            _, self.splitter, header = self._guess(top, options.trained_separator, wanted)
         start, end, cells = header or (0, 0, None)
         try:
             self.header = Header(cells, options.columns, wanted)
@@ -189,6 +194,8 @@ class _Table:
             if len(cells) < len(self.header.names):
                 is_first = piece.offset + start == self.start and self.options.columns
                 advice = _FIRST_ROW_ADVICE if is_first else "An empty cell needs its separator."
+            if (trained := self.options.trained_separator) and self.header.row is None:
+                advice = f"New rows need a header, or all columns with the training file's separator, {trained!r}."
             raise self._mistake(piece.offset + start, f"{bad} {advice}") from None
         except BadRecord as bad:
             raise self._mistake(piece.offset + bad.offset, str(bad)) from None
