@@ -1,15 +1,15 @@
 """Sums small tensors among processes forked from one. Through gloo, that takes a fifth of a small model's step."""
 
 import mmap
-import os
 import socket
 import time
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 _HALF_BYTES = 2**23
-_SPIN_SECONDS = 0.002  # a process that sleeps is slow to wake
+_SPIN_SECONDS = 0.0005  # a process that sleeps is slow to wake, and one that spins keeps a core from others
 
 
 class Neighbours:
@@ -60,9 +60,7 @@ class Neighbours:
         heard, patience = None, time.monotonic() + _SPIN_SECONDS
         while heard is None:
             link.settimeout(0 if time.monotonic() < patience else self.timeout)
-            try:
+            with suppress(BlockingIOError):
                 heard = link.recv(1)
-            except BlockingIOError:
-                os.sched_yield()
         if not heard:
             raise ConnectionResetError
