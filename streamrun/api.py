@@ -18,6 +18,7 @@ from streamrun.runs.comparison import Summary, read_log
 from streamrun.runs.directory import RunDirectory
 from streamrun.runs.listener import Listener
 from streamrun.runs.streaming import Streaming
+from streamrun.runs.sweep.ledger import latest_runs
 
 Pathlike = str | os.PathLike[str]
 
@@ -119,8 +120,8 @@ def train(
 
 
 def load(run: Pathlike | None = None, overrides: Overrides = ()) -> Run:
-    """Opens a run directory: by default the latest under `runs/`. `overrides` apply to `streams`."""
-    return Run(RunDirectory.latest().path if run is None else run, overrides)
+    """Opens a run directory: by default the latest run, or the latest sweep's best. `overrides` apply to `streams`."""
+    return Run(latest_runs()[0] if run is None else run, overrides)
 
 
 def _listed(overrides: Overrides) -> Overrides:

@@ -22,6 +22,7 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.plugins import Catalog
+from streamrun.runs.lenders import lent_seed, note_other_splits
 from streamrun.runs.loading import Loads
 from streamrun.runs.tracking import TrackerChoice, choose_trackers
 
@@ -94,7 +95,7 @@ def prepare(
     `streams` are names that the caller will ask for; with `prune`, only what they need is built.
     `fitted` is a run's `Graph.fitted()`. With it, `read_data` may be False, and a split is then read only on use.
     `folders` are searched for the user's modules before those of the config.
-    `seed` serves where the config has none, in place of a new draw.
+    `seed` serves where the config has none and loads from no run, in place of a new draw.
     """
     problems = Problems()
     experiment = None
@@ -102,7 +103,9 @@ def prepare(
         experiment = read_experiment(config, overrides, problems)
     if experiment is None:
         raise Mistake(*problems.found)
-    if seed is not None and experiment.tree.get("seed") is None:
+    if not fitted and (lent := lent_seed(experiment)) is not None:
+        experiment.seed = lent
+    elif seed is not None and experiment.tree.get("seed") is None:
         experiment.seed = seed
     components, readers = (catalog([*folders, *experiment.folders]) for catalog in (component_catalog, reader_catalog))
     nodes, disabled = declare_nodes(experiment.pipeline, components, problems)
@@ -139,6 +142,8 @@ def prepare(
         graph.to(choose_device(training.device))
     problems.raise_any()
     assert optimizer
+    if read_data:
+        note_other_splits(experiment, datasets)
     training.threads = training.threads or choose_threads(graph, training)
     training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
     return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads.settings)

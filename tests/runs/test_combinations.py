@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import streamrun
-from tests.processes import weights
+from tests.processes import record, weights
+from tests.support import CLASSIFIER
 
 PICTURES = """\
 seed: 1
@@ -40,3 +41,21 @@ def test_a_convnet_resumes_exactly_with_any_optimizer(project, pictures, optimiz
 
 def test_python_gets_the_table_of_a_run_that_also_draws_a_grid(project, pictures):
     assert streamrun.load(project.train(pictures)).streams().column_names == ["row", "kind", "logits"]
+
+
+def test_a_run_that_loads_is_not_tested_on_the_lenders_training_rows(project):
+    project.classifier()
+    config = project.write("config.yaml", CLASSIFIER.replace("seed: 1\n", ""))
+    lender = project.train(config)
+    load = f"pipeline.logits.load={lender}"
+    project.run("sweep", config, load, "training.epochs=1,2", "--jobs", "1", "--run-dir", "sweep")
+    for run in (project.train(config, load), project.path / "sweep/001"):
+        assert record(run)["data"] == record(lender)["data"]
+        assert "too good" not in (run / "run.log").read_text()
+    other = project.train(config, load, f"seed={record(lender)['config']['seed'] + 1}")
+    assert "The validation and test scores may be too good" in (other / "run.log").read_text()
+
+
+def test_a_sweep_does_not_rank_scores_on_other_targets(project):
+    project.classifier()
+    assert "--rank" in project.refused("sweep", "config.yaml", "pipeline.target.inputs=kind,colour")

@@ -43,12 +43,13 @@ def command(
     from streamrun.data import writers
     from streamrun.runs.directory import RunDirectory
     from streamrun.runs.streaming import Streaming, is_data_file
+    from streamrun.runs.sweep.ledger import latest_runs
 
     listener = Lines()
     if output not in (None, "-") and writers.format_of(str(output)) not in ("csv", "tsv") and exact:
         raise click.UsageError("--exact has no effect: only CSV and TSV are guarded against formulas.")
     if source is None:
-        source = RunDirectory.latest().path
+        source = latest_runs()[0]
         listener.say(f"The latest run is {shown(source)}.")
     job = Streaming(source, overrides, names(streams), listener, checkpoint)
     inputs = job.inputs(split, data, dataset)

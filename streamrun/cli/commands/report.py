@@ -30,12 +30,11 @@ def command(folders: tuple[Path, ...], output: Path, split: str | None, worst: i
     from streamrun.cli.display import Lines
     from streamrun.data.atomic import replacing
     from streamrun.runs.comparison import Summary, find_runs
-    from streamrun.runs.directory import RunDirectory
     from streamrun.runs.report.page import page
-    from streamrun.runs.sweep.ledger import best_first
+    from streamrun.runs.sweep.ledger import best_first, latest_runs
 
     paths: dict[Path, None] = {}
-    for folder in map(existing, folders or [RunDirectory.latest().path]):
+    for folder in map(existing, folders or latest_runs()):
         if not (found := find_runs([folder])):
             raise Mistake(f"{folder} is not a run directory, and holds none.")
         paths |= dict.fromkeys(path.resolve() for path in best_first(folder, found))

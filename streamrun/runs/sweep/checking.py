@@ -12,7 +12,10 @@ from streamrun.engine.machine import choose_device
 from streamrun.engine.ranks import Ranks
 from streamrun.engine.stopping import Goal
 from streamrun.errors import Mistake, Problem, Problems
-from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC
+from streamrun.graph.graph import Graph
+from streamrun.graph.keys import original
+from streamrun.graph.node import Node
 from streamrun.runs.assembly import assemble
 from streamrun.runs.setup import Setup, prepare
 from streamrun.runs.sweep.space import Point, as_words, spelled
@@ -48,8 +51,8 @@ class Checked(NamedTuple):
     digest: str  # of its config and data
     needs: Needs
     goal: Goal | None  # what its own config ranks by; None without a validation split
-    metric: Goal | None  # the first that says which way is better
-    losses: dict[str, Any]  # their settings
+    metrics: list[Goal]  # those that say which way is better
+    meanings: dict[str | None, Any]  # of each score; under None, of the weighted sum of the losses
 
 
 def check(base: Base, settings: Point, rank: str | None) -> Checked:
@@ -73,9 +76,16 @@ def check(base: Base, settings: Point, rank: str | None) -> Checked:
         key_of(resolved, device, rows),
         Needs(training.threads or 1, device, 16 * weights + 4 * activations + data),
         goal if "validation" in assembly.stores else None,
-        next((judge.goal(Best(metric=node.name)) for node in directed), None),
-        {node.name: node.saved() for node in losses},
+        [judge.goal(Best(metric=node.name)) for node in directed],
+        {node.name: _meaning(graph, node) for node in graph.having(LOSS, METRIC)}
+        | {None: [_meaning(graph, node) for node in losses]},
     )
+
+
+def _meaning(graph: Graph, scorer: Node) -> list[Any]:
+    """Its settings and those of its target: with a smaller vocabulary, any model seems better."""
+    producers = (graph.producers[stream] for stream in scorer.sources)
+    return [scorer.saved(), *(original(graph, node).saved() for node in producers if node.role == ENCODER)]
 
 
 def common_goal(checked: list[Checked], rank: str | None) -> Goal | None:
@@ -84,12 +94,15 @@ def common_goal(checked: list[Checked], rank: str | None) -> Goal | None:
     if any(trial.goal is None for trial in checked):
         return None
     assert first.goal
-    on_losses = first.goal.name is None or first.goal.name in first.losses
-    if all(trial.goal == first.goal and (rank or not on_losses or trial.losses == first.losses) for trial in checked):
-        return first.goal
-    if first.metric and all(trial.metric == first.metric for trial in checked):
-        return first.metric
-    raise Mistake("the trials differ in their losses or in 'best'. Add a metric, and name it with --rank.")
+    same = [first.goal] if all(trial.goal == first.goal for trial in checked) else []
+    for goal in same + [goal for goal in first.metrics if all(goal in trial.metrics for trial in checked)]:
+        name = goal.name and goal.name.partition("/")[0]  # a group's score means what the whole one does
+        if rank or all(trial.meanings.get(name) == first.meanings.get(name) for trial in checked):
+            return goal
+    raise Mistake(
+        "no score means the same in all trials: they differ in their losses, their targets or 'best'. "
+        "Add a metric that does, or name a score with --rank."
+    )
 
 
 def blame(found: dict[Problem, list[Point]], trials: int) -> Mistake:

@@ -13,6 +13,7 @@ from streamrun.data.atomic import replacing
 from streamrun.errors import Interrupted, Mistake, Problem
 from streamrun.runs.comparison import Summary, write_rows
 from streamrun.runs.directory import RunDirectory
+from streamrun.runs.lenders import lent_seed
 from streamrun.runs.listener import Listener
 from streamrun.runs.sweep import workers
 from streamrun.runs.sweep.checking import Base, Checked, blame, check, common_goal
@@ -48,7 +49,8 @@ class Sweep:
         first = self.base.experiment(self.space.fixed | self.space.samples()[0])
         earlier = _earlier(folder, request)
         # Where the config has no seed, one is drawn for all trials: they then share their splits.
-        self.ledger = earlier or Ledger(request, first.seed)
+        lent = lent_seed(first)
+        self.ledger = earlier or Ledger(request, first.seed if lent is None else lent)
         self.fixed = {"seed": str(self.ledger.seed)} | self.space.fixed
         self.repeats = self._repeats(list(first.data))
         points = self.space.samples() if request.search else self.space.grid()

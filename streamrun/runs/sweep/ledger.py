@@ -7,6 +7,8 @@ from pathlib import Path
 from streamrun.config.tree import shown
 from streamrun.data.atomic import replacing
 from streamrun.errors import Mistake
+from streamrun.runs.comparison import find_runs
+from streamrun.runs.directory import RunDirectory
 from streamrun.runs.sweep.space import Point
 
 FILE = "sweep.json"
@@ -52,3 +54,9 @@ def best_first(folder: Path, runs: list[Path]) -> list[Path]:
     """The runs found in a folder: by rank, if it is a sweep's."""
     places = {name: place for place, name in enumerate(Ledger.read(folder).ranking)} if (folder / FILE).exists() else {}
     return sorted(runs, key=lambda run: places.get(run.name, len(places)))
+
+
+def latest_runs() -> list[Path]:
+    """The run that was trained most recently or, if that is a trial, its sweep's trials, the best first."""
+    run = RunDirectory.latest().path
+    return best_first(run.parent, find_runs([run.parent])) if (run.parent / FILE).exists() else [run]
