@@ -71,7 +71,10 @@ class _Gathering:
             return None
         self.metric.reset()
         with warnings.catch_warnings(action="ignore"):
-            self.metric.update(predicted, truth)
+            try:
+                self.metric.update(predicted, truth)
+            except (RuntimeError, ValueError) as error:
+                raise Mistake(f"{type(self.metric).__name__} refuses these inputs: {error}") from None
             value = self.metric.compute()
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise Mistake("a metric is one number, and this gives several. Set its 'average'.")

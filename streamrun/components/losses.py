@@ -18,7 +18,6 @@ from streamrun.components.targets import (
     Values,
     check_classes,
     class_rows,
-    refuse_probabilities,
 )
 from streamrun.errors import suggest
 from streamrun.graph import UNKNOWN, Loss, Mistake, Positive, Probability, Spec
@@ -63,7 +62,7 @@ class CrossEntropy(nn.Module):
         self.smoothing, self.hardest, self.compares_rows = smoothing, hardest, hardest < 1
 
     def check_scores(self, logits: Spec) -> None:
-        refuse_probabilities(logits)
+        logits.require_scores()
 
     def log_probabilities(self, scores: Tensor) -> Tensor:
         return scores.log_softmax(1, torch.float32)
@@ -114,7 +113,7 @@ class BinaryCrossEntropy(Classification):
     def __init__(self, logits: Spec, target: Spec, *, positive_weight: Positive = 1.0) -> None:
         super().__init__(logits, target)
         self.need_scores()
-        refuse_probabilities(logits)
+        logits.require_scores()
         if not (self.binary or self.multi_label):
             raise Mistake("takes one score for two classes, so give the model 'size: 1', or use cross_entropy.")
         self.register_buffer("positive_weight", torch.tensor(positive_weight), persistent=False)

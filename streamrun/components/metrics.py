@@ -15,7 +15,6 @@ from streamrun.components.targets import (
     Truth,
     check_classes,
     class_rows,
-    refuse_probabilities,
 )
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Count, Gathered, Mistake, Score, Spec
@@ -190,7 +189,7 @@ class Perplexity(nn.Module):
     def __init__(self, logits: Spec, target: Spec) -> None:
         super().__init__()
         check_classes(logits, target)
-        refuse_probabilities(logits)
+        logits.require_scores()
 
     def forward(self, logits: Logits, target: Classes) -> Score:
         scores, ids = class_rows(logits, target)

@@ -24,13 +24,6 @@ def check_classes(logits: Spec, target: Spec) -> None:
         raise Mistake("gets scores for other classes than the target's. Take the model's 'size' from this target.")
 
 
-def refuse_probabilities(logits: Spec) -> None:
-    if logits.is_probability:
-        raise Mistake(
-            f"gets probabilities, and would squash them again. Give it the scores before the {logits.ending}."
-        )
-
-
 def class_rows(logits: Tensor | Padded, target: Tensor | Padded) -> tuple[Tensor, Tensor]:
     """Scores as (items, classes) and ids as (items). An item is a row, a sequence's step or a pixel."""
     scores, ids = _steps(logits), _steps(target, MISSING)

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -38,11 +39,20 @@ def run_pass(
     for batch in itertools.islice(batches, ranks.rank, None, ranks.size):
         layout, fed = store.feed(batch)
         try:
-            with torch.no_grad(), cast:
+            with torch.no_grad(), cast, _same_draws(graph.device, int(batch.positions[0])):
                 routes = program.run(store.streams(layout, [tensor.to(graph.device) for tensor in fed]), batch.counts)
         except ComponentError as error:
             raise explain(error, "While scoring or exporting", store, [batch]) from error
         yield batch, routes
+
+
+@contextmanager
+def _same_draws(device: torch.device, seed: int) -> Iterator[None]:
+    """A model that samples in evaluation mode too, as a VAE may, gets the same score each time."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        yield
 
 
 def score(

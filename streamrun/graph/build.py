@@ -220,6 +220,7 @@ class _Builder:
         if node.role != MODEL:
             self._publish(node, node.name, Spec("float"))
             self._learn_meaning(node)
+            self._check_ranges(node)
             if isinstance(result, Gathered) and self.train:
                 _try_finishing(node, result)
             if node.is_mean and node.call:
@@ -277,6 +278,17 @@ class _Builder:
             ):
                 self.specs[stream] = prediction.meaning_from(target)
                 return
+
+    def _check_ranges(self, scorer: Node) -> None:
+        for stream in scorer.sources:
+            spec = self.specs[stream]
+            if spec.scale and (spec.is_probability or spec.ending in ("relu", "softplus")):
+                raise Mistake(
+                    f"'{stream}' ends in a {spec.ending}, so it could never fall below the standardised target's mean. "
+                    "Leave that out, or set 'standardize: false' on the target."
+                )
+        if scorer.takes_scores:
+            self.specs[scorer.sources[0]].require_scores()
 
     def _described(self, node: Node, spec: Spec) -> Spec:
         describe = getattr(node.instance, "describe", None)

@@ -17,7 +17,7 @@ from streamrun.graph.means import as_sums
 from streamrun.graph.node import Node
 from streamrun.graph.spec import Spec
 from streamrun.graph.values import Gathered, Loss, Padded, Partial, Score, Value, tensor_of
-from streamrun.graph.watching import Watch
+from streamrun.graph.watching import Watch, is_view
 
 ROWS = 5
 _MORE_PADDING = 2
@@ -50,6 +50,7 @@ def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list
 
     node.is_mean = isinstance(result, Tensor) and result.ndim == 0
     if node.is_mean:
+        node.takes_scores = any(is_view(scores, _tensor_in(values[0])) for scores in watch.scores)
         call = as_sums(call, values)
         result = _seeded(call, values)
     wider = _seeded(call, [*map(_padded_further, values)]) if any(isinstance(v, Padded) for v in values) else result
@@ -121,11 +122,13 @@ def _training(module: nn.Module) -> Iterator[None]:
 
 
 def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, Watch]:
-    before = _python_state(node)
+    before, tensors = _python_state(node), _kept_tensors(node)
     with Watch(ROWS) as watch:
         result = _seeded(call, values)
     if _python_state(node) != before:
         watch.blocker = watch.blocker or "keeps state or draws random numbers in Python"
+    if any(tensors.get(key) is not tensor for key, tensor in _kept_tensors(node).items()):
+        watch.blocker = watch.blocker or "replaces a tensor that it keeps, in place of changing it with copy_()"
     return result, watch
 
 
@@ -173,10 +176,17 @@ def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
     return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True) for a, b in pairs)
 
 
+def _attributes(node: Node) -> Iterator[tuple[tuple[int, str], Any]]:
+    for part in node.module.modules() if node.module is not None else [node.instance]:
+        own = getattr(part, "__dict__", {})
+        yield from (((id(part), name), value) for name, value in (own | own.get("_buffers", {})).items())
+
+
+def _kept_tensors(node: Node) -> dict[tuple[int, str], Tensor]:
+    return {key: value for key, value in _attributes(node) if isinstance(value, Tensor)}
+
+
 def _python_state(node: Node) -> tuple[Any, ...]:
-    parts = node.module.modules() if node.module is not None else [node.instance]
-    counters = [
-        value for part in parts for value in getattr(part, "__dict__", {}).values() if isinstance(value, int | float)
-    ]
+    counters = [value for _, value in _attributes(node) if isinstance(value, int | float)]
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], repr(counters)

@@ -15,10 +15,10 @@ from streamrun.graph.values import Loss, Padded, Score, map_rows, rows_at, tenso
 
 def as_sums(call: Callable[..., Any], values: Sequence[Any]) -> Callable[..., Loss | Score]:
     """A loss if a gradient flows through it on these rows, and otherwise a metric."""
-    _require_mean(call, values)
     with torch.enable_grad(), torch.random.fork_rng(devices=[]):
         tracked = (map_rows(lambda rows: rows.detach().requires_grad_(rows.is_floating_point()), v) for v in values)
         kind = Loss if call(*tracked).requires_grad else Score
+    _require_mean(call, values, kind is Loss)
 
     def sums(*values: Any) -> Loss | Score:
         rows = tensor_of(values[0]).shape[0]
@@ -44,7 +44,9 @@ def in_own_units(call: Callable[..., Any], scales: Sequence[Scale | None]) -> Ca
     return (lambda *values: call(*map(restored, values, scales))) if any(scales) else call
 
 
-def _require_mean(call: Callable[..., Any], values: Sequence[Any]) -> None:
+def _require_mean(call: Callable[..., Any], values: Sequence[Any], is_loss: bool) -> None:
+    """A loss may compare rows on purpose, as a contrastive one does."""
+
     def on(rows: Tensor) -> Tensor:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             result: Tensor = call(*(rows_at(value, rows) for value in values))
@@ -55,8 +57,14 @@ def _require_mean(call: Callable[..., Any], values: Sequence[Any]) -> None:
     if whole != 0 and on(rows.repeat(2)).isclose(2 * whole, rtol=1e-3, atol=0):
         raise Mistake("returns a sum over the rows. Return their mean, or Loss(total, count).")
     shapes = {value.shape[1:] for value in values if isinstance(value, Tensor) and value.is_floating_point()}
-    if {(), (1,)} <= shapes and not torch.stack([on(row.repeat(2)) for row in rows]).mean().isclose(whole, rtol=1e-3):
+    may_broadcast = {(), (1,)} <= shapes
+    if is_loss and not may_broadcast:
+        return
+    if torch.stack([on(row.repeat(2)) for row in rows]).mean().isclose(whole, rtol=1e-3, atol=1e-5, equal_nan=True):
+        return
+    if may_broadcast:
         raise Mistake(
             "gets a float and a float[1], and broadcasts each row against all the others. "
             "Give both one shape, as with {type: reshape, shape: 1}."
         )
+    raise Mistake("is no mean over the rows, so the batch size would change it. Return a Score or a Gathered.")

@@ -66,6 +66,7 @@ class Node:
     blocker: str | None = None  # why a CUDA graph cannot hold it
     footprint: float = 0  # elements computed for each row
     is_mean: bool = False  # a loss or metric that returns one number, and no total and count
+    takes_scores: bool = False  # it gives its first input to one of torch's losses on unnormalised scores
     ending: str | None = None  # as in a `Spec`
 
     @property

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from streamrun.data.arrow import shape_of
 from streamrun.data.cells import is_text
+from streamrun.errors import Mistake
 
 MISSING = -100  # the id of a label that is not there: losses and metrics leave the row out
 UNKNOWN = -1  # the id of a label that training never saw: metrics count it wrong, losses leave it out
@@ -30,7 +31,9 @@ class Spec:
     spacing: str | None = None  # how tokens make a text: with `spaces`, as `prose`, with `none` between, or as `bytes`
     joined: bool = False  # a sequence of tokens is exported as one text
     prepared_for: str | None = None  # the pretrained model that takes these ids or pixels, as JSON
-    ending: str | None = None  # linear, sigmoid, softmax or log_softmax, where that is what gave the values
+    ending: str | None = (
+        None  # the function that gave the values, where it tells their range: linear, softmax, relu, ...
+    )
 
     @property
     def is_sequence(self) -> bool:
@@ -53,6 +56,12 @@ class Spec:
     def size(self) -> int:
         """What `size: this stream` means."""
         return self.width if self.vocabulary is None else len(self.vocabulary)
+
+    def require_scores(self) -> None:
+        if self.is_probability:
+            raise Mistake(
+                f"gets probabilities, and would squash them again. Give it the scores before the {self.ending}."
+            )
 
     def but(self, **changes: Any) -> "Spec":
         return replace(self, **changes)

@@ -10,7 +10,8 @@ _READS_BACK = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
 _BECOMES_PYTHON = {"__array__", "__bool__", "__int__", "__float__", "__index__"}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 _COPIES_FROM_HOST = {"tensor", "new_tensor", "_pack_padded_sequence"}
-_ENDINGS = ("linear", "sigmoid", "softmax", "log_softmax")
+_ENDINGS = ("linear", "sigmoid", "softmax", "log_softmax", "relu", "softplus")
+_TAKES_SCORES = ("cross_entropy", "binary_cross_entropy_with_logits")
 
 
 class Watch(TorchFunctionMode):
@@ -20,6 +21,7 @@ class Watch(TorchFunctionMode):
         self.elements = 0  # computed for all the rows
         self.blocker: str | None = None  # why a CUDA graph could not replay the calls
         self.drops_out = False
+        self.scores: list[Tensor] = []  # what losses took as unnormalised scores
         self._endings: list[tuple[str, Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -27,6 +29,8 @@ class Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         self.blocker = self.blocker or _blocker(name, args)
         self.drops_out |= name.startswith("dropout") and bool(kwargs.get("training") and kwargs.get("p"))
+        if name in _TAKES_SCORES:
+            self.scores += args[:1]
         if name.strip("_") in _ENDINGS:
             self._endings.append((name.strip("_"), result, result._version))
         made = result[0] if isinstance(result, tuple) and result else result
@@ -35,7 +39,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def ending(self, output: Tensor) -> str | None:
-        """The function that gave these values, if it tells scores from probabilities."""
+        """The function that gave these values, if it tells their range."""
         untouched = (
             name for name, made, version in self._endings if made._version == version and is_view(output, made)
         )

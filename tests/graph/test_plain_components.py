@@ -36,6 +36,25 @@ def always_drops(x):
     return nn.functional.dropout(x, 0.5)
 
 
+def worst(logits, target):
+    return logits.detach().max()
+
+
+def samples(x):
+    return x + torch.randn_like(x)
+
+
+class Running(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training:
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean()
+        return x - self.mean
+
+
 class Projection(nn.Module):
     def __init__(self, in_features, shape=(4,)):
         super().__init__()
@@ -128,6 +147,10 @@ def test_a_sigmoid_is_read_as_a_probability(project, config):
     ("overrides", "said"),
     [
         ([*added(p="activation, inputs: logits, function: softmax"), "pipeline.loss.inputs=[p, target]"], "again"),
+        (added(p="torch.nn.Sigmoid, inputs: logits", own="torch.nn.CrossEntropyLoss, inputs: [p, target]"), "again"),
+        ([*REGRESSION, *added(p="torch.nn.ReLU, inputs: logits"), "pipeline.loss.inputs=[p, target]"], "never fall"),
+        (added(own="parts.worst, inputs: [logits, target]"), "is no mean"),
+        (added(own="torchmetrics.Accuracy, task: multilabel, inputs: [logits, target]"), "refuses these inputs"),
         (["pipeline.loss.type=nll"], "needs log-probabilities"),
         ([*REGRESSION, *added(fit="r2, inputs: [target, logits]")], "Write [logits, target]"),
         (added(exact="precision, inputs: [target, prediction]"), "takes the prediction first"),
@@ -148,6 +171,15 @@ def test_a_reopened_run_builds_the_same_component(project, config):
     run = project.train(config, *added(mixed="parts.Projection, inputs: features"), "pipeline.logits.inputs=mixed")
     np.random.seed(2)
     assert project.scores(run)["loss"] == float(read_csv(run / "metrics.csv")[-1]["loss"])
+
+
+def test_a_model_that_samples_gets_the_same_score_each_time(project, config):
+    run = project.train(config, *added(noisy="parts.samples, inputs: features"), "pipeline.logits.inputs=noisy")
+    assert project.scores(run)["loss"] == float(read_csv(run / "metrics.csv")[-1]["loss"])
+
+
+def test_a_replaced_buffer_stops_capture_since_a_replay_would_not_replace_it(config):
+    assert "replaces a tensor" in prepare(config, added(m="parts.Running, inputs: features")).graph.nodes["m"].blocker
 
 
 def test_momentum_for_weights_that_get_their_first_gradient_late(config):
