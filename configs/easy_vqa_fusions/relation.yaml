@@ -5,3 +5,6 @@ pipeline:
   pooled: {type: relation, inputs: [maps, asked], hidden: [64, 64]}
   fused: null
   logits: {inputs: picture}
+
+training:
+  epochs: 30
