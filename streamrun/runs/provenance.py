@@ -46,6 +46,7 @@ def data_fingerprints(setup: Setup) -> dict[str, Any]:
                 for source in dataset.sources.values()
                 for file, digest in source.fingerprints.items()
             },
+            "separator": dataset.rows("train").source.separator,
             "splits": {
                 split: {"rows": dataset.rows(split).size, "digest": dataset.rows(split).digest()}
                 for split in dataset.config.splits

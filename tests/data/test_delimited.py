@@ -198,3 +198,19 @@ def test_plain_text_is_not_split_into_a_label_and_a_text(project):
     assert "need a header" in project.refused("export-streams", config, "--data", new, "--output", "-")
     for text in "ham\thello, world\n", "text\nhello, world\n", 'kind,text\nham,"hello, world"\n':
         assert project.streams(config, "text", "--data", project.write("new.csv", text))[0]["text"] == "hello, world"
+
+
+def test_a_note_below_the_table_is_dropped_only_when_asked(saved):
+    with pytest.raises(Mistake, match=r"t\.csv:5 .*totals_row"):
+        table(file := saved(CLEAN + "\nSource: census\n,,\n"), WANTED)
+    assert rows(table(file, WANTED, totals_row=True)) == ROWS
+    with pytest.raises(Mistake, match=r"t\.csv:4 .*1 cell"):
+        table(saved(CLEAN + "Cy\nSource: census\n"), WANTED, totals_row=True)
+
+
+def test_a_run_remembers_its_separator(project):
+    run = project.train(project.classifier(), "data.table.columns=[a,b,colour,kind,amount]", "training.steps=1")
+    (project.path / "table.csv").unlink()
+    assert len(project.streams(run, "prediction", "--data", project.write("new.csv", "1,2,red,yes,3\n"))) == 1
+    new = project.write("new.csv", "these are just five words\n")
+    assert "need a header" in project.refused("export-streams", run, "--data", new, "--output", "-")

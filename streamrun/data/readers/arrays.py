@@ -96,7 +96,9 @@ class _Array:
         self.row_bytes, self.done = math.prod(shape[1:]) * dtype.itemsize, 0
         if dtype.hasobject:
             raise self.mistake("it holds pickled Python objects, which are never loaded. Save numbers or text.")
-        if not 0 < len(shape) <= MAX_AXES or shape[0] < 0 or min(*shape[1:], dtype.itemsize, 1) < 1:
+        if not shape:
+            raise self.mistake("it is a single value, and needs rows. In an npz, 'arrays' chooses the others.")
+        if len(shape) > MAX_AXES or shape[0] < 0 or min(*shape[1:], dtype.itemsize, 1) < 1:
             raise self.mistake(f"it has the shape {list(shape)!s:.80}, and needs rows that hold values.")
 
     def take(self, rows: int) -> np.ndarray:

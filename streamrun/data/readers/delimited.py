@@ -40,7 +40,7 @@ class Csv:
     separator: `space` stands for any run of spaces and tabs.
     quote: The quote character, or `none`. By default `"`.
     skip_rows: Lines to pass over at the top.
-    totals_row: Whether the last row is one of totals, to be dropped.
+    totals_row: Whether the last row is one of totals, or a note, to be dropped.
     encoding: Such as `cp1252` or `utf-16`.
     """
 
@@ -187,6 +187,9 @@ class _Table:
                 if self._doubts_quotes and self._hides_rows(piece.text[start:end]):
                     advice = f"{QUOTE_ADVICE} If the cell is meant, set quote: '\"'."
                     raise BadRecord(start, f"a quote makes one cell of lines that each look like a row. {advice}")
+                lacking = len(self.header.names) - len(cells)
+                if self.options.totals_row and lacking > 0 and not is_blank(cells) and self._is_last(piece, end):
+                    cells += [""] * lacking
                 if (fitted := self.header.fitted(cells, self.options.aligned)) is not None:
                     yield piece.offset + start, fitted
         except BadRow as bad:
@@ -194,11 +197,18 @@ class _Table:
             if len(cells) < len(self.header.names):
                 is_first = piece.offset + start == self.start and self.options.columns
                 advice = _FIRST_ROW_ADVICE if is_first else "An empty cell needs its separator."
+                if self.options.totals_row is None and not is_first and self._is_last(piece, end):
+                    advice = "The file may be cut short. If this is a note or a total, 'totals_row: true' drops it."
             if (trained := self.options.trained_separator) and self.header.row is None:
                 advice = f"New rows need a header, or all columns with the training file's separator, {trained!r}."
             raise self._mistake(piece.offset + start, f"{bad} {advice}") from None
         except BadRecord as bad:
             raise self._mistake(piece.offset + bad.offset, str(bad)) from None
+
+    def _is_last(self, piece: _Piece, end: int) -> bool:
+        """Whether only blank rows follow the record that ends there."""
+        rests = (block[max(0, piece.offset + end - offset) :] for offset, block in self._blocks())
+        return not any(rest.replace(self.splitter.separator, "").strip() for rest in rests)
 
     @property
     def _doubts_quotes(self) -> bool:
