@@ -171,7 +171,7 @@ def test_batches_are_those_that_training_sees(project):
     lines = project.run("train", "c.yaml", "--run-dir", "run").stdout.splitlines()
     trained = [[str(round(n)) for n in json.loads(line)] for line in lines if line.startswith("[")]
     project.run("golden", "c.yaml", *FILE, "--update", "--streams", "n")
-    assert [arrays()[f"{number}/n/values"].tolist() for number in range(5)] == trained
+    assert [arrays()[f"{number}/n/values"].tolist() for number in range(5)] == trained[-5:]  # a check runs first
 
 
 def test_a_run_is_pinned_with_its_weights(project):
