@@ -37,6 +37,8 @@ class Augment(nn.Module):
     fill: The value of what comes into view.
     """
 
+    adjustable = ("crop",)
+
     def __init__(
         self,
         x: Spec,

@@ -18,6 +18,7 @@ class WordNoise(nn.Module):
     swap: The share of rows in which two neighbours change places. Labels for each token do not move with them.
     """
 
+    adjustable = ()
     droppable: torch.Tensor
 
     def __init__(

@@ -68,10 +68,14 @@ def _array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         if hasattr(values, "detach"):  # a tensor
             values = values.detach().cpu().numpy()
+        if isinstance(values, list):
+            values = [str(value) if isinstance(value, Path) else value for value in values]
+            if values and all(isinstance(value, np.ndarray) and value.ndim > 1 for value in values):
+                values = np.stack(values)
         if isinstance(values, np.ndarray) and values.ndim > 1:
             return from_numpy(values)
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise Mistake(f"column '{name}' should hold values of one type: {error}") from None
     if pa.types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)

@@ -38,12 +38,14 @@ def build(
     seed: int,
     problems: Problems,
     streams: Iterable[str] | None = None,
+    has_weights: bool = False,
 ) -> Graph:
     """Encoders in `fitted` are restored and the others fitted on `train`, which may be empty if there are none.
 
     With `streams`, only what they need is built. Components with a mistake, and those downstream, are left out.
+    `has_weights` says that a checkpoint will be loaded, so no first weights are read.
     """
-    builder = _Builder(Graph(wiring), train, fitted, seed)
+    builder = _Builder(Graph(wiring), train, fitted, seed, has_weights)
     wanted = wiring.nodes.keys() if streams is None else _with_upstream(wiring, streams)
     with random_state_kept():
         for node in wiring.nodes.values():
@@ -77,7 +79,8 @@ def _try_finishing(node: Node, gathered: Gathered) -> None:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, train: encoding.SplitRows, fitted: Fitted, seed: int) -> None:
+    def __init__(self, graph: Graph, train: encoding.SplitRows, fitted: Fitted, seed: int, has_weights: bool) -> None:
+        self.has_weights = has_weights
         self.graph, self.specs, self.train, self.fitted, self.seed = graph, graph.specs, train, fitted, seed
         self.samples: dict[tuple[str, int], Value] = {}  # by stream and data set
 
@@ -171,7 +174,7 @@ class _Builder:
             if not declaration.is_class:
                 return functools.partial(declaration.target, **values) if values else declaration.target
             instance = declaration.target(**values)
-            if self.train and hasattr(instance, "initialise"):
+            if self.train and not self.has_weights and hasattr(instance, "initialise"):
                 with torch.no_grad():
                     instance.initialise()
             return instance
@@ -301,10 +304,11 @@ class _Builder:
 
     def _check_common_keys(self, node: Node) -> None:
         own_weights = bool(node.weights) and not node.common.like
+        own_state = node.module is not None and bool(node.module.state_dict()) and not node.common.like
         applies = {
             "freeze": (own_weights or not node.common.freeze, "components with weights of their own"),
             "lr": (own_weights and not node.common.freeze, "components with weights of their own that are not frozen"),
-            "load": (own_weights or node.role == ENCODER, "encoders and components with weights of their own"),
+            "load": (own_state or node.role == ENCODER, "encoders and components with weights of their own"),
             "loss_weight": (node.role == LOSS, "losses"),
             "by": (node.role in (LOSS, METRIC), "losses and metrics"),
         }

@@ -130,6 +130,16 @@ def key(graph: Graph, node: Node, parts: list[Rows]) -> str:
     return key_of(component_key(graph, node), [part.key() for part in parts], by_mask, outside)
 
 
+def named_files(graph: Graph, node: Node, rows: SplitRows) -> list[str]:
+    """Digests of the files that these rows' cells name, such as images."""
+    if not hasattr(node.instance, "files"):
+        return []
+    read = set(columns_read(node))
+    parts = [part for part in covered(graph, node, rows) if read <= set(part.source.table.column_names)]
+    digests = _outside(node, _columns(graph, node, parts)) if parts else []
+    return [digest for digest in digests if digest != fingerprint_all([])]
+
+
 def _columns(graph: Graph, node: Node, parts: list[Rows]) -> list[Column]:
     """The cells that the encoder is given."""
     if node.mask:

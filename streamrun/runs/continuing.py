@@ -10,9 +10,11 @@ import torch
 
 from streamrun.config.tree import shown
 from streamrun.config.yaml_text import to_yaml
+from streamrun.data.cache import key_of
 from streamrun.engine.loop import Loop
 from streamrun.errors import Mistake, Problem, Problems
-from streamrun.graph.declaration import EXPORTER
+from streamrun.graph import encoding
+from streamrun.graph.declaration import ENCODER, EXPORTER
 from streamrun.runs import checkpoints
 from streamrun.runs.directory import RunDirectory
 from streamrun.runs.provenance import data_fingerprints
@@ -94,7 +96,19 @@ def require_continuable(setup: Setup, saved: Saved, directory: RunDirectory, may
     if not problems.found:  # another seed or share also gives other rows
         for problem in _changed_data(setup, saved.record["data"]):
             problems.add(*problem)
+    if not problems.found:
+        for name, digest in named_files(setup).items():
+            if digest != saved.record["named_files"].get(name):
+                message = "the files that its cells name have changed since the run began."
+                problems.add(*setup.graph.nodes[name].problem(f"{message} Restore them, or start a new run."))
     problems.raise_any()
+
+
+def named_files(setup: Setup) -> dict[str, str]:
+    """A digest for each encoder that reads files of its own, as `image` does for a column of paths."""
+    graph, splits = setup.graph, list(map(setup.rows, setup.splits))
+    found = {node.name: [encoding.named_files(graph, node, rows) for rows in splits] for node in graph.having(ENCODER)}
+    return {name: key_of(digests) for name, digests in found.items() if any(digests)}
 
 
 def require_steps_left(loop: Loop, setup: Setup, saved: Saved, directory: RunDirectory) -> None:

@@ -75,6 +75,8 @@ class RunDirectory:
         if not directory.record.is_file():
             inside = sorted(path.glob("*/run.json"))
             hint = f" Did you mean {shown(inside[-1].parent)}?" if inside else ""
+            if (path / "sweep.json").is_file():
+                hint = " It is a sweep: name one of its trials, or continue it with 'sweep --resume'."
             raise Mistake(f"{shown(path)} is not a run directory: it has no run.json.{hint}")
         directory.read_record()
         return directory
@@ -82,7 +84,7 @@ class RunDirectory:
     @classmethod
     def latest(cls) -> "RunDirectory":
         """The run under `runs/` that was trained most recently. Copying or scoring one does not count."""
-        records = list(ROOT.glob("*/*/run.json")) + list(ROOT.glob("*/run.json"))
+        records = [record for depth in (1, 2, 3) for record in ROOT.glob("*/" * depth + "run.json")]  # 3: a sweep
         if not records:
             raise Mistake(f"there is no run under {ROOT.absolute()}. Name one, or train first.")
         return cls.open(max((cls(record.parent) for record in records), key=cls._last_trained).path)
@@ -153,6 +155,8 @@ class RunDirectory:
             raise Mistake(f"cannot read {shown(self.record)}: {error}") from None
         if newer:
             raise Mistake(f"{self} has format {record['format']}, and this streamrun reads up to {FORMAT}. Upgrade it.")
+        if missing := [key for key in ("status", "config", "data") if key not in record]:
+            raise Mistake(f"cannot read {shown(self.record)}: it has no '{missing[0]}'.")
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:

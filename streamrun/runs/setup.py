@@ -127,7 +127,7 @@ def prepare(
             asked.append(wiring.resolve(name))
     loads = Loads(wiring, fitted, problems)
     encoders = fitted["encoders"] if fitted else loads.encoders
-    graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None)
+    graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None, bool(fitted))
     loads.apply(graph, problems)
 
     optimizer = schedule = None

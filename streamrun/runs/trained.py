@@ -73,7 +73,7 @@ class TrainedRun:
             section, name, key, *_ = [*override.key.split("."), "", ""]
             idle = section in ("name", "seed") or (section == "training" and name not in _USED_AFTER_TRAINING)
             if section == "pipeline" and (node := self.setup.graph.nodes.get(name)):
-                is_fixed = node.role == ENCODER or bool(node.weights)
+                is_fixed = node.role == ENCODER or bool(node.weights) or hasattr(node.instance, "adjustable")
                 idle = (is_fixed and key not in getattr(node.instance, "adjustable", ())) or key == "loss_weight"
             if idle:
                 problems.add("has no effect on a run that is trained already.", COMMAND_LINE, override.key)

@@ -18,7 +18,14 @@ from streamrun.engine.ranks import RankLost, Ranks, launched_size
 from streamrun.errors import Failure, Interrupted, Mistake
 from streamrun.runs import checkpoints
 from streamrun.runs.assembly import Assembly, assemble, data_notes
-from streamrun.runs.continuing import Saved, adopt_choices, require_continuable, require_steps_left, share_threads
+from streamrun.runs.continuing import (
+    Saved,
+    adopt_choices,
+    named_files,
+    require_continuable,
+    require_steps_left,
+    share_threads,
+)
 from streamrun.runs.directory import RunDirectory
 from streamrun.runs.keeper import frozen_weights
 from streamrun.runs.listener import Listener, together
@@ -152,6 +159,7 @@ class _Job:
         directory.write(directory.config, to_yaml(setup.resolved()).encode())
         record: dict[str, Any] = {"name": setup.experiment.name, "status": "running", "reason": None}
         record |= {"started": now(), "resumed": [], "ended": None, "ranks": self.ranks.size, **provenance(setup)}
+        record["named_files"] = named_files(setup)
         if before := self.saved and self.saved.record:
             record |= {key: before[key] for key in ("started", "git", *["module_folders"] * self.resuming)}
             record["resumed"] = [*before["resumed"], now()]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import streamrun
 from tests.processes import record, weights
@@ -59,3 +60,64 @@ def test_a_run_that_loads_is_not_tested_on_the_lenders_training_rows(project):
 def test_a_sweep_does_not_rank_scores_on_other_targets(project):
     project.classifier()
     assert "--rank" in project.refused("sweep", "config.yaml", "pipeline.target.inputs=kind,colour")
+
+
+def test_after_a_sweep_the_latest_run_is_its_best_trial(project):
+    project.classifier()
+    project.run("sweep", "config.yaml", "training.optimizer.lr=1e-6,1e-1,1e-5", "--jobs", "1")
+    assert streamrun.load().path.name == "002"
+    assert "/002/" in project.run("export-streams").stdout
+    project.run("report", "--details", "0")
+    assert all(f"00{trial}<" in (project.path / "report.html").read_text() for trial in "123")
+
+
+def test_python_takes_a_list_of_image_arrays_and_one_of_paths(project, pictures):
+    run, images = streamrun.load(project.train(pictures)), np.load(project.path / "pictures.npz")["image"][:1]
+    Image.fromarray(images[0]).save(path := project.path / "one.png")
+    expected = run.streams({"image": images}, "logits")
+    assert run.streams({"image": list(images)}, "logits") == expected == run.streams({"image": [path]}, "logits")
+
+
+QUESTIONS = """\
+seed: 1
+data: {questions: {train: questions.csv}}
+pipeline:
+  pixels: {type: image, inputs: path}
+  flat: {type: flatten, inputs: pixels}
+  words: {type: tokens, inputs: text}
+  noisy: {type: word_noise, inputs: words, dropout: 0.1}
+  embedded: {type: embedding, inputs: noisy, size: 2, vectors: vectors.txt}
+  asked: {type: pool, inputs: embedded}
+  fused: {type: bilinear, inputs: [flat, asked], mode: compact, size: 16}
+  target: {type: labels, inputs: kind}
+  logits: {type: mlp, inputs: fused, size: target}
+  loss: {type: cross_entropy, inputs: [logits, target]}
+training: {epochs: 1, device: cpu}
+"""
+
+
+@pytest.fixture
+def questions(project):
+    for name in ("red", "blue"):
+        Image.new("RGB", (2, 2), name).save(project.path / f"{name}.png")
+    project.write("questions.csv", "path,text,kind\nred.png,is it red,yes\nblue.png,is it green,no\n")
+    project.write("vectors.txt", "red 1 2\n")
+    return project.train(project.write("questions.yaml", QUESTIONS))
+
+
+def test_a_resume_needs_no_word_vectors_and_refuses_a_changed_image(project, questions):
+    (project.path / "vectors.txt").unlink()
+    project.run("train", "--resume", questions, "training.epochs=2")
+    Image.new("RGB", (2, 2), "green").save(project.path / "red.png")
+    assert "pipeline.pixels: the files" in project.refused("train", "--resume", questions, "training.epochs=3")
+
+
+def test_random_sketches_are_loaded_like_weights(project, questions):
+    run = project.train("questions.yaml", "seed=2", f"pipeline.fused.load={questions}")
+    assert weights(run, "best")["fused.a.places"].equal(weights(questions, "best")["fused.a.places"])
+
+
+def test_noise_cannot_be_changed_on_a_trained_run(project, questions):
+    assert "no effect" in project.refused(
+        "export-streams", questions, "pipeline.noisy.dropout=0.5", "--streams", "asked"
+    )
