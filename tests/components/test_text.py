@@ -208,6 +208,6 @@ def test_new_texts_need_no_label_column_where_training_had_no_header(project):
     table = "data.d={train: train.tsv, test: null, columns: [kind, text]}"
     run = project.train(project.write("config.yaml", CONFIG), table, *CLASSIFIER)
     project.write("new.tsv", "cow, cat\n")
-    assert "needs a header" in project.refused("export-streams", run, "--streams", "read", "--data", "new.tsv")
+    assert "need a header" in project.refused("export-streams", run, "--streams", "read", "--data", "new.tsv")
     project.write("new.tsv", "text\ncow, cat\nowl\n")
     assert [row["read"] for row in project.streams(run, "read", "--data", "new.tsv")] == [["cow", ",", "cat"], ["owl"]]
