@@ -11,7 +11,7 @@ from streamrun.config.training import Training
 from streamrun.errors import Mistake
 from streamrun.graph.graph import Graph
 
-ONE_THREAD_WORK = 12e6  # below this, waking a second thread costs more than it gives
+ONE_THREAD_WORK = 4e6  # below this, waking a second thread costs more than it gives
 SCORING_ELEMENTS = 2**22
 
 

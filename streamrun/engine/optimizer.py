@@ -67,6 +67,13 @@ class Optimizer:
             for tensor, rate in zip(self._rate_tensors, rates, strict=False):
                 tensor.fill_(rate)
 
+    def clear_faded_momentum(self) -> None:
+        """Without gradients, momentum fades to denormal numbers and stays there, which slows a CPU."""
+        for state in self.torch.state.values():
+            for key in ("exp_avg", "momentum_buffer"):
+                if isinstance(momentum := state.get(key), Tensor) and momentum.is_cpu and not momentum.is_sparse:
+                    torch.hardshrink(momentum, 1e-30, out=momentum)
+
     def laid_out(self, gradients: Gradients) -> list[Tensor | None]:
         """Fused kernels walk memory, so a gradient must lie as its weight does."""
         return [
