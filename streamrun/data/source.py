@@ -27,13 +27,14 @@ from streamrun.data.readers.headers import matched
 from streamrun.data.versions import code_version
 from streamrun.errors import Mistake, Problem
 
+_LARGE_IF_READ_ONCE = 2**29  # the cache then saves no time, only memory
 _PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times their size
 
 
 class Source:
     is_large = False
 
-    def __init__(self, reading: Reading, wanted: Sequence[str]) -> None:
+    def __init__(self, reading: Reading, wanted: Sequence[str], read_once: bool = False) -> None:
         self.reading, self.wanted = reading, wanted
         self._marks: dict[tuple[str, str | None], str | None] = {}
         self.digests: dict[int, tuple[Any, str]] = {}  # of row numbers, by the array's identity
@@ -41,7 +42,7 @@ class Source:
         self.files = {column: self._find(names) for column, names in reading.files.items()}
         self._all = [file for files in self.files.values() for file in files]
         packed = sum(file.stat().st_size * (4 if file.suffix.lower() in _PACKED else 1) for file in self._all)
-        self.is_large = packed >= LARGE_BYTES
+        self.is_large = packed >= (_LARGE_IF_READ_ONCE if read_once else LARGE_BYTES)
         facts, parts = bundle("tables", lambda: self.key, self._decode, self.is_large)
         self.notes: list[str] = list(facts["notes"])
         self.separator: str | None = facts["separator"]
