@@ -1,5 +1,6 @@
 """Which rows each training batch holds: a pure function of the seed and the epoch."""
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ class Batch(NamedTuple):
     def portion(self, index: int, of: int) -> "Batch":
         """One of `of` consecutive and nearly equal parts."""
         start, stop = (len(self.positions) * edge // of for edge in (index, index + 1))
-        edges = np.clip(np.cumsum([0, *self.counts]), start, stop)
-        return Batch(tuple(np.diff(edges).tolist()), self.positions[start:stop])
+        edges = [min(max(edge, start), stop) for edge in itertools.accumulate(self.counts, initial=0)]
+        return Batch(tuple(end - begin for begin, end in itertools.pairwise(edges)), self.positions[start:stop])
 
 
 class Epoch:

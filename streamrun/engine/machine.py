@@ -12,7 +12,7 @@ from streamrun.errors import Mistake
 from streamrun.graph.graph import Graph
 
 ONE_THREAD_WORK = 4e6  # below this, waking a second thread costs more than it gives
-SCORING_ELEMENTS = 2**22
+SCORING_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}  # a CPU is fastest within its cache, and a GPU on few launches
 
 
 def choose_device(name: str) -> torch.device:
@@ -43,7 +43,7 @@ def choose_scoring_batch_size(graph: Graph, training: Training) -> int:
     footprint += sum(spec.width for spec in graph.specs.values())
     if any(spec.is_sequence for spec in graph.specs.values()):
         return 4 * training.rows_per_batch  # a few rows tell little about how long the others are
-    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS / footprint)))
+    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS[graph.device.type] / footprint)))
 
 
 def precision(training: Training, device: torch.device) -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """Sums small tensors among processes forked from one. Through gloo, that takes a fifth of a small model's step."""
 
 import mmap
+import os
 import socket
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 _HALF_BYTES = 2**23
-_SPIN_SECONDS = 0.0005  # a process that sleeps is slow to wake, and one that spins keeps a core from others
+_SPIN_SECONDS = 0.01  # a process that sleeps is slow to wake
 
 
 class Neighbours:
@@ -62,5 +63,6 @@ class Neighbours:
             link.settimeout(0 if time.monotonic() < patience else self.timeout)
             with suppress(BlockingIOError):
                 heard = link.recv(1)
+            os.sched_yield()  # there may be more ranks than cores
         if not heard:
             raise ConnectionResetError
