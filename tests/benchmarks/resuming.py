@@ -31,7 +31,7 @@ def run(bench, overrides=(), repeats=3):
         bench.streamrun("train", EXAMPLES / "mnist_convnet.yaml", *settings, "--devices", ranks, "--run-dir", folder)
         return float(read_csv(folder / "metrics.csv")[0]["seconds"])
 
-    one, two = map(statistics.median, zip(*((seconds(1), seconds(2)) for _ in range(repeats)), strict=True))
+    one, two = map(statistics.median, zip(*((seconds(1), seconds(2)) for _ in range(2 * repeats - 1)), strict=True))
     bench.compare(work, two, "one rank", one, at_least=1.6)
 
 
