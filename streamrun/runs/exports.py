@@ -49,9 +49,7 @@ def unlabelled(graph: Graph, stream: str, rows: SplitRows) -> str | None:
         for name in columns_read(node)
         if name not in part.source.table.column_names
     }
-    features = {
-        source for node in graph.having(MODEL) if node in graph.needed(_exported(graph)) for source in node.sources
-    }
+    features = {source for node in graph.needed(_exported(graph)) if node.role == MODEL for source in node.sources}
     return next(iter(lacking.values())) if lacking and not lacking.keys() & features else None
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamrun.data.tokenising import UNKNOWN_TOKEN
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.graph import Graph
 from streamrun.graph.store import Store
 from streamrun.graph.values import Padded, rows_at
 from streamrun.graph.wiring import column_of
-
-UNKNOWN_TOKEN = "<unk>"
 
 _CLASSES_NAMED = 8
 _BATCH_ELEMENTS = 2**20
@@ -130,9 +129,8 @@ def _unused(graph: Graph, choosing: Sequence[str]) -> Iterator[str]:
         for stream in graph.covers
         if stream not in named and stream not in choosing and (name := column_of(stream))
     ]
-    idle = [
-        node.name for node in graph.having(ENCODER, MODEL) if node not in graph.needed(ends) and node.name not in lent
-    ]
+    used = graph.needed(ends)
+    idle = [node.name for node in graph.having(ENCODER, MODEL) if node not in used and node.name not in lent]
     if unused := [*filter(lambda name: not column_of(name), idle), *columns]:
         more = f" and {len(unused) - 20:,} more" * (len(unused) > 20)
         yield f"No component reads: {', '.join(unused[:20])}{more}."
