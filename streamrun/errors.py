@@ -70,12 +70,19 @@ class Problems:
         return first, int(line) if line.isdigit() else 0
 
 
+def nearest(name: str, options: Iterable[str]) -> str | None:
+    """The option that `name` may be a misspelling of."""
+    folded = {option.casefold(): option for option in options}
+    swapped = [option for option in folded if sorted(option) == sorted(name.casefold())]
+    near = difflib.get_close_matches(name.casefold(), swapped or folded, n=1)
+    return folded[near[0]] if near else None
+
+
 def suggest(name: str, options: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest option or, where there are few, all of them."""
     folded = {option.casefold(): option for option in options}
-    swapped = [option for option in folded if sorted(option) == sorted(name.casefold())]
-    if near := difflib.get_close_matches(name.casefold(), swapped or folded, n=1):
-        return f" Did you mean '{folded[near[0]]}'?"
+    if (near := nearest(name, folded.values())) is not None:
+        return f" Did you mean '{near}'?"
     return f" Choose from: {', '.join(folded.values())}." if 0 < len(folded) <= 12 else ""
 
 

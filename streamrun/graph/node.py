@@ -10,7 +10,7 @@ from torch import nn
 from streamrun.config.checking import check, keys_of, plain
 from streamrun.config.tree import Items, Map, Text, place_of
 from streamrun.config.values import FilePath, OneOrMore, Positive, Ramp, Section
-from streamrun.errors import Mistake, Problem, Problems, suggest
+from streamrun.errors import Mistake, Problem, Problems, nearest, suggest
 from streamrun.graph.declaration import FROM_UPSTREAM, Declaration
 from streamrun.graph.routing import Cover
 from streamrun.plugins import Catalog
@@ -126,7 +126,7 @@ def _type_of(name: str, commons: dict[str, Common], tree: Map) -> str:
         raise Mistake("'data' cannot name a component, since data.NAME reaches the columns.")
     if common.like is None:
         if common.type is None:
-            typos = [key for key in tree if "mean" in suggest(key, ["type"])]
+            typos = [key for key in tree if nearest(key, ["type"])]
             raise Mistake(f"is required. Is '{typos[0]}' misspelt?" if typos else "is required.")
         return common.type
     originals = {other: found.type for other, found in commons.items() if found.type and not found.disable}

@@ -11,7 +11,7 @@ from torch import Tensor
 from streamrun.config.tree import shown
 from streamrun.data.dataset import Rows
 from streamrun.data.plan import Batch
-from streamrun.errors import Mistake, Problem, Problems, suggest
+from streamrun.errors import Mistake, Problem, Problems, nearest, suggest
 from streamrun.graph import encoding, prefetch
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
@@ -227,6 +227,6 @@ def require_columns(node: Node, parts: Iterable[Rows]) -> None:
         present = part.source.table.column_names
         for name in encoding.columns_read(node):
             if name not in present:
-                hint = suggest(name, present) if "mean" in suggest(name, present) else ""
+                hint = suggest(name, present) if nearest(name, present) else ""
                 file = shown(part.source.locate(0)[0])
                 raise Mistake(Problem(f"there is no column '{name}', which '{node.name}' needs.{hint}", file))

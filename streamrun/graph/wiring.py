@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from streamrun.config.tree import Map, Text, place_of
-from streamrun.errors import Mistake, Problems, suggest
+from streamrun.errors import Mistake, Problems, nearest, suggest
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.node import Node
 from streamrun.graph.routing import Cover, union_mask
@@ -75,7 +75,7 @@ class Wiring:
                 raise Mistake(f"'{owner}' has no output '{port}'.{suggest(port, outputs)}")
             return owner if outputs[:1] == (port,) else name
         known = [*self.pipeline.keys() - {user}, *filter(None, map(column_of, self.covers))]
-        if None in self.columns.values() and "mean" not in suggest(name, self.pipeline.keys() - {user}):
+        if None in self.columns.values() and not nearest(name, self.pipeline.keys() - {user}):
             return COLUMN + name  # perhaps in the data that could not be read
         if name == user:
             raise Mistake(f"'{name}' cannot be its own input, and no column has that name.{suggest(name, known)}")

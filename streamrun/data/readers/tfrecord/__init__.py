@@ -11,7 +11,7 @@ from streamrun.config.values import FilePath
 from streamrun.data.readers.tfrecord.columns import Form, Survey, column, read_schema, written_form
 from streamrun.data.readers.tfrecord.examples import Feature, changed_kind, features_of
 from streamrun.data.readers.tfrecord.frames import Places, blocks
-from streamrun.errors import Mistake, Problem, suggest
+from streamrun.errors import Mistake, Problem, nearest, suggest
 
 __all__ = ["TFRecord"]
 
@@ -70,9 +70,9 @@ class TFRecord:
             yield block.places, features
         # A declared feature may be absent, as labels are from new rows. It may not be misspelt.
         for name in sorted(self.forms.keys() - seen) if seen else ():
-            hint = suggest(name, sorted(seen - self.forms.keys()))
-            if "mean" in hint or (self.schema and not seen & self.forms.keys()):
-                raise Mistake(Problem(f"no record has the feature '{name}'.{hint}", shown(file)))
+            undeclared = sorted(seen - self.forms.keys())
+            if nearest(name, undeclared) or (self.schema and not seen & self.forms.keys()):
+                raise Mistake(Problem(f"no record has the feature '{name}'.{suggest(name, undeclared)}", shown(file)))
 
     def _infer(self, decoded: Iterable[Decoded]) -> tuple[dict[str, Form], list[Decoded] | None]:
         """Every column's form, from all records, and the decoded blocks if they are few enough to keep."""
