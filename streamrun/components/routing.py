@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
@@ -71,7 +70,7 @@ class Mask(nn.Module):
             return ["true"]
         counts, sought = {text: count for text, count in x.counts().items() if text}, set(map(loose, self.values))
         found = list(merged({text: counts[text] for text in counts if loose(text) in sought}, self.lookalikes, x.name))
-        for value, index in zip(self.values, Lookup(found, self.lookalikes, {})(pa.array(self.values)), strict=True):
+        for value, index in zip(self.values, Lookup(found, self.lookalikes, {}).of(self.values), strict=True):
             if index < 0:
                 raise _absent(value, f"in the training rows of '{x.name}'", list(counts))
         return found
@@ -81,8 +80,8 @@ class Mask(nn.Module):
             numbers = x.numbers(trained_on_commas=bool(self.fitted)).reshape(-1)
             present, holds = ~np.isnan(numbers), (numbers >= self.low) & (numbers < self.high)
         else:
-            ids = (lookup := Lookup(self.fitted, self.lookalikes, {}))(x.text())
-            present, holds = ids != MISSING, np.isin(ids, lookup(pa.array(self.values or self.fitted)))
+            ids = (lookup := Lookup(self.fitted, self.lookalikes, {}))(x)
+            present, holds = ids != MISSING, np.isin(ids, lookup.of(self.values or self.fitted))
         x.note((~present).sum(), "missing, and false in a mask")
         return present & (holds != self.invert)
 

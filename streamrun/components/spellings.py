@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from streamrun.data.cells import tidy
-from streamrun.graph import MISSING, UNKNOWN, Mistake
+from streamrun.graph import MISSING, UNKNOWN, Column, Mistake
 
 Lookalikes = Literal["merge", "keep"] | None
 
@@ -48,11 +47,13 @@ class Lookup:
         for spelling, value in rename.items():
             self.ids[spelling] = self.near[self._key(spelling)] = self._find(value)
 
-    def __call__(self, text: pa.Array) -> np.ndarray:
-        """Each cell's index, or MISSING or UNKNOWN."""
-        coded = text.dictionary_encode()
-        known = [*map(self._find, coded.dictionary.to_pylist()), MISSING]
-        return np.array(known)[coded.indices.fill_null(len(known) - 1).to_numpy()]
+    def __call__(self, column: Column) -> np.ndarray:
+        texts, places = column.coded()
+        return self.of(texts).take(places)
+
+    def of(self, texts: Sequence[str | None]) -> np.ndarray:
+        """Each text's index, or MISSING or UNKNOWN."""
+        return np.array([MISSING if text is None else self._find(text) for text in texts], np.int64)
 
     def _find(self, text: str) -> int:
         if text in self.ids or self.exact:

@@ -15,7 +15,7 @@ from streamrun.components.spellings import Lookalikes, Lookup, merged
 from streamrun.data.cells import MISSING_NUMBERS, BadCell
 from streamrun.data.dates import DAY, Order, as_seconds, shown_order
 from streamrun.errors import suggest
-from streamrun.graph import MISSING, UNKNOWN, Column, Count, Mistake, Ragged, Scale, Spec
+from streamrun.graph import MISSING, UNKNOWN, Column, Count, Mistake, NumberColumn, Ragged, Scale, Spec
 
 __all__ = ["Labels", "Numbers", "Tabular"]
 
@@ -71,7 +71,7 @@ class Tabular:
 
     def encode(
         self,
-        numeric: list[Column] = [],  # noqa: B006
+        numeric: list[NumberColumn] = [],  # noqa: B006
         categorical: list[Column] = [],  # noqa: B006
         dates: list[Column] = [],  # noqa: B006
     ) -> np.ndarray:
@@ -90,7 +90,7 @@ class Tabular:
             parts += map(np.nan_to_num, ((seconds - mean) / std, np.sin(angles), np.cos(angles)))
         start, spare = self._numeric_width, len(self._names)
         for column, lookup, (_, categories) in zip(categorical, self._lookups, self.fitted["categorical"], strict=True):
-            found = lookup(column.text())
+            found = lookup(column)
             found[found == MISSING] = 0 if categories[0] == "" else UNKNOWN
             column.note((unknown := found == UNKNOWN).sum(), "of an unknown category")
             parts.append(np.where(unknown, spare, found + start)[:, None])
@@ -160,7 +160,7 @@ class Numbers:
             raise Mistake("takes a column of sequences on its own.")
         return [[own.name, *_moments(own, Column.numbers, _item_width(own)), *_commas(own)] for own in columns]
 
-    def encode(self, columns: list[Column]) -> np.ndarray | Ragged:
+    def encode(self, columns: list[NumberColumn]) -> np.ndarray | Ragged:
         parts = []
         for column, (_, mean, std, *commas) in zip(columns, self.fitted, strict=True):
             values = column.numbers(*commas).reshape(-1, len(mean))
@@ -221,13 +221,12 @@ class Labels:
         return found
 
     def encode(self, column: Column) -> np.ndarray | Ragged:
-        text = column.text()
-        values = Lookup(self.fitted, self.lookalikes, self.rename, exact=None in column.shape)(text)
+        values = Lookup(self.fitted, self.lookalikes, self.rename, exact=None in column.shape)(column)
         if (values == UNKNOWN).any() and _are_numbers(self.fitted):
-            spelled = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), pa.array(MISSING_NUMBERS))
+            spelled = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(column.text())), pa.array(MISSING_NUMBERS))
             values = np.where(spelled.to_numpy(zero_copy_only=False), MISSING, values)
         if (unknown := values == UNKNOWN).any() and self.unknown == "error":
-            label = text[index := int(unknown.argmax())].as_py()
+            label = column.text()[index := int(unknown.argmax())].as_py()
             message = f"holds the label '{label}', which is not among the classes of the training rows."
             advice = "Map it with 'rename', list it in 'classes', or set 'unknown: wrong' to count such rows as wrong."
             raise column.mistake(index, f"{message}{suggest(label, self.fitted)} {advice}", of_element=True)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from streamrun.data.arrow import leaves, shape_of
 
 MISSING_NUMBERS = ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "--", "."]
+SAMPLE = 1000  # cells that show a column's decimal mark
 
 _USUAL_MISSING = [*MISSING_NUMBERS, *map(str.upper, MISSING_NUMBERS), "None"]
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_SAMPLE = 1000
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _CURRENCIES = "$€£¥₹₩₽"
 
@@ -41,12 +41,13 @@ def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
     if pa.types.is_floating(cells.type):
         cells = nulled(cells, pc.is_nan(cells))
     try:
-        text = cells.cast(pa.string())
+        text = cells if cells.type == pa.string() else cells.cast(pa.string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         raise BadCell(0, f"should hold text, and holds {cells.type}.") from None
     if missing:
         text = nulled(text, pc.is_in(pc.ascii_trim(text, " "), pa.array([word.strip(" ") for word in missing])))
-    return nulled(text, pc.equal(pc.binary_length(text), 0))
+    has_empty = len(text) and not np.diff(_offsets(text)).all()
+    return nulled(text, pc.equal(pc.binary_length(text), 0)) if has_empty else text
 
 
 def tidy(text: str) -> str:
@@ -78,22 +79,23 @@ def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") 
     return values
 
 
-def decimal_mark(table: pa.Table, name: str, unshown: str | None = ".") -> str | None:
+def decimal_mark(chunks: Iterable[pa.Array], neighbours: pa.Table, unshown: str | None = ".") -> str | None:
     """The mark that a column's first numbers show or, failing that, those of its neighbours. None if it is in doubt."""
-    own = _marked_cells(table.column(name))
+    own = _marked_cells(chunks)
     if not len(own):
         return unshown
     points, commas = _evidence(own)
     if not len(points) and not len(commas):
-        for column in table.columns[:100]:
-            if is_text(column.type):
-                sample = _bare(column[:_SAMPLE].combine_chunks().cast(pa.string()))
-                if not pc.or_(_matches(sample, _POINT), _matches(sample, _COMMA)).false_count:
-                    points, commas = map(pa.concat_arrays, zip((points, commas), _evidence(sample), strict=True))
+        points, commas = _evidence(_first_numbers(neighbours))
     if len(commas):
         # 1.234 among decimal commas may be a slip of the hand, unless the like of 1.234,5 shows what points are for.
         return "," if not len(points) and (holds(commas, ".") or not holds(own, ".")) else None
     return "." if len(points) else None if holds(own, ",") else unshown
+
+
+def shows_commas(table: pa.Table) -> bool:
+    """Whether any column of numbers begins with decimal commas."""
+    return len(_evidence(_first_numbers(table))[1]) > 0
 
 
 def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
@@ -108,11 +110,13 @@ def holds(text: pa.Array, characters: str) -> bool:
 
 def text_bytes(text: pa.Array) -> pa.Buffer:
     """All the cells of a string array, one after another."""
-    _, offsets, data = text.buffers()
-    if not len(text) or data is None:
+    if not len(text) or (data := text.buffers()[2]) is None:
         return pa.py_buffer(b"")
-    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
-    return data[start:stop]
+    return data[slice(*_offsets(text)[[0, -1]])]
+
+
+def _offsets(text: pa.Array) -> np.ndarray:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -127,7 +131,7 @@ def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
             with suppress(pa.ArrowInvalid):
                 cells = pc.ascii_trim_whitespace(plain) if spellings else plain
                 cells = nulled(cells, pc.is_in(cells, pa.array(spellings))) if spellings else cells
-                cells[:_SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
+                cells[:SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
                 return cells.cast(pa.float64())
     bare = _bare(text)
     as_point, as_comma = _matches(bare, _POINT), _matches(bare, _COMMA)
@@ -176,16 +180,26 @@ def _bare(text: pa.Array) -> pa.Array:
     return text
 
 
-def _marked_cells(column: pa.ChunkedArray) -> pa.Array:
+def _first_numbers(table: pa.Table) -> pa.Array:
+    """From the top of the columns that hold nothing else there."""
+    texts = (column[:SAMPLE].combine_chunks() for column in table.columns[:100] if is_text(column.type))
+    samples = (_bare(text.cast(pa.string())) for text in texts)
+    numeric = [own for own in samples if not pc.or_(_matches(own, _POINT), _matches(own, _COMMA)).false_count]
+    return pa.concat_arrays([pa.array([], pa.string()), *numeric])
+
+
+def _marked_cells(chunks: Iterable[pa.Array]) -> pa.Array:
     """The first cells with a point or a comma."""
     found = pa.array([], pa.string())
-    for chunk in column.chunks if is_text(shape_of(column.type)[1]) else ():
+    for chunk in chunks:
+        if not is_text(shape_of(chunk.type)[1]):
+            break
         text = leaves(chunk).cast(pa.string())
-        for start in range(0, len(text), 4 * _SAMPLE) if holds(text, ".,") else ():
-            part = text[start : start + 4 * _SAMPLE]
+        for start in range(0, len(text), 4 * SAMPLE) if holds(text, ".,") else ():
+            part = text[start : start + 4 * SAMPLE]
             found = pa.concat_arrays([found, part.filter(_matches(part, r"[.,]\d"))])
-            if len(found) >= _SAMPLE:
-                return _bare(found[:_SAMPLE])
+            if len(found) >= SAMPLE:
+                return _bare(found[:SAMPLE])
     return _bare(found)
 
 

@@ -1,8 +1,8 @@
 """A column of some rows, read as the type that a component needs, with file and line for every cell."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 
 from streamrun.config.tree import STANDARD_INPUT
 from streamrun.data import cells
-from streamrun.data.arrow import is_sequence, leaves, shape_of, whole
+from streamrun.data.arrow import is_sequence, leaves, shape_of
 from streamrun.data.dataset import Rows
 from streamrun.data.parallel import in_order
 from streamrun.errors import Mistake, Problem
 
 CHUNK_BYTES = 2**25
 CHUNK_ROWS = 2**17
-DENSE_FROM_ROWS = 2**12
 
 Result = TypeVar("Result")
 
@@ -61,7 +60,7 @@ class Column:
 
     def raw(self) -> pa.Array:
         """The cells as the reader gave them."""
-        arrays = [take(rows, name) for name, rows in self.parts]
+        arrays = [rows.source.table.take(name, rows.numbers) for name, rows in self.parts]
         return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
 
     def lengths(self) -> np.ndarray | None:
@@ -70,10 +69,15 @@ class Column:
 
     def text(self) -> pa.Array:
         """The elements of all cells as text, null where missing."""
-        try:
-            return cells.as_text(leaves(self.raw()), self.parts[0][1].source.reading.missing)
-        except cells.BadCell as bad:
-            raise self.mistake(bad.index, str(bad), of_element=True) from None
+        return self._as_text(leaves(self.raw()))
+
+    def coded(self) -> tuple[list[str | None], np.ndarray]:
+        """As `text`, in two parts: some texts, and each element's place among them. Not all of them need occur."""
+        name, rows = self.parts[0]
+        coded = None if self.parts[1:] else rows.source.table.codes(name, rows.numbers)
+        coded = self.text().dictionary_encode() if coded is None else coded
+        texts = [*self._as_text(coded.dictionary).to_pylist(), None]
+        return texts, coded.indices.fill_null(len(texts) - 1).to_numpy()
 
     @property
     def has_decimal_commas(self) -> bool:
@@ -85,11 +89,9 @@ class Column:
         After training rows that had decimal commas, a file with nothing but the like of 1.234 is in doubt.
         """
         name, rows = self.parts[0]
+        if name in rows.source.table.parsed and not trained_on_commas and not self.parts[1:]:
+            return rows.source.table.numbers(name, rows.numbers)
         spelling = rows.source.reading.missing, rows.source.decimal_mark(name, None if trained_on_commas else ".")
-        is_dense = rows.size >= DENSE_FROM_ROWS and rows.numbers[-1] - rows.numbers[0] < 4 * rows.size
-        if rows.source.is_large and is_dense and not self.parts[1:] and cells.is_text(self.type):
-            with suppress(cells.BadCell):  # which may lie in a row that is not ours
-                return rows.source.parsed.take(name, rows.numbers, lambda text: cells.as_numbers(text, *spelling))
         try:
             values = cells.as_numbers(leaves(self.raw()), *spelling)
         except cells.BadCell as bad:
@@ -98,9 +100,15 @@ class Column:
 
     def counts(self) -> Counter[str | None]:
         """How often each text occurs. None counts the missing ones."""
+
+        def of_chunk(chunk: Column) -> Iterator[tuple[str | None, int]]:
+            texts, places = chunk.coded()
+            return zip(texts, np.bincount(places, minlength=len(texts)).tolist(), strict=True)
+
         counts: Counter[str | None] = Counter()
-        for found in self.map(lambda chunk: chunk.text().value_counts()):
-            counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+        for text, count in itertools.chain.from_iterable(self.map(of_chunk)):
+            if count:
+                counts[text] += count
         return counts
 
     def folder(self, index: int) -> Path:
@@ -123,6 +131,12 @@ class Column:
         name, rows, number = self._find(index)
         return Mistake(Problem(f"column '{name}' {message}", rows.source.place(number, name)))
 
+    def _as_text(self, elements: pa.Array) -> pa.Array:
+        try:
+            return cells.as_text(elements, self.parts[0][1].source.reading.missing)
+        except cells.BadCell as bad:
+            raise self.mistake(bad.index, str(bad), of_element=True) from None
+
     def _find(self, index: int) -> tuple[str, Rows, int]:
         for name, rows in self.parts:
             if index < rows.size:
@@ -131,25 +145,9 @@ class Column:
         raise IndexError(index)
 
 
-def take(rows: Rows, column: str) -> pa.Array:
-    # Slicing first keeps the cost to the stretch of the table that the rows lie in.
-    first, last = (int(rows.numbers[0]), int(rows.numbers[-1])) if rows.size else (0, -1)
-    stretch = rows.source.table.column(column).slice(first, last + 1 - first)
-    if len(stretch) == rows.size:
-        return whole(stretch)
-    chosen = np.zeros(len(stretch), bool)
-    chosen[rows.numbers.astype(np.intp) - first] = True
-    if not shape_of(stretch.type)[0]:
-        return whole(stretch.filter(chosen))
-    masks = np.split(chosen, np.cumsum([len(chunk) for chunk in stretch.chunks])[:-1])
-    return whole(
-        pa.chunked_array([whole(c).filter(m) for c, m in zip(stretch.chunks, masks, strict=True)], stretch.type)
-    )
-
-
 def chunks_of(rows: Rows, columns: Sequence[str], most: int = CHUNK_ROWS) -> Iterator[Rows]:
     """The rows in runs small enough to hold those columns in memory."""
     table = rows.source.table
-    row_bytes = sum(table.column(name).slice(0, 1000).nbytes for name in columns) / max(1, min(1000, len(table)))
+    row_bytes = sum(table.cell_bytes(name) for name in columns)
     size = max(1, min(most, int(CHUNK_BYTES / max(row_bytes, 1))))
     return (rows.taking(slice(start, start + size)) for start in range(0, rows.size, size))

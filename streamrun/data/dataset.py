@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,9 +46,11 @@ class Rows(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, config: DatasetConfig, wanted: Sequence[str], seed: int) -> None:
+    def __init__(self, config: DatasetConfig, wanted: Mapping[str, bool], seed: int) -> None:
+        """`wanted` holds the columns that the config uses, each with whether only its numbers are."""
         self.config, self.name, self.seed = config, config.name, seed
         self.wanted = list(dict.fromkeys([*wanted, *config.columns]))
+        self.numeric = [name for name, is_numeric in wanted.items() if is_numeric and name not in config.columns]
         self.sources: dict[str, Source] = {}
         self._rows: dict[str, Rows] = {}
 
@@ -70,7 +72,7 @@ class Dataset:
         reading = self.config.splits[owner].reading
         assert reading
         if owner not in self.sources:
-            self.sources[owner] = Source(reading, self.wanted)
+            self.sources[owner] = Source(reading, self.wanted, self.numeric)
         found = self._divide(owner, self.sources[owner])
         for (name, rows), (other, others) in itertools.product(found.items(), self._rows.items()):
             _check_apart(name, rows, other, others)

@@ -11,6 +11,7 @@ from streamrun.data.arrow import from_numpy
 from streamrun.data.dataset import Dataset
 from streamrun.data.readers.headers import matched
 from streamrun.data.source import Source
+from streamrun.data.table import Table
 from streamrun.errors import Mistake
 
 NAME = "the given data"
@@ -36,7 +37,8 @@ class GivenSource(Source):
                 raise Mistake(
                     f"column '{name}' was text in training. Spell it as it was there, as in 'True' or 'true'."
                 )
-        self.table = pa.table(used)
+        self._top = pa.table(used)
+        self.table = Table(self._top)
         if not len(self.table):
             raise Mistake(f"{NAME} holds no rows.")
 

@@ -121,7 +121,7 @@ class ImageFiles:
             return np.empty(0, int)
         name, rows = column.parts[0]
         if (key := (id(rows.source), name)) not in self._repeated:
-            counts = rows.source.table.column(name).value_counts()
+            counts = pa.chunked_array(rows.source.table.chunks(name)).value_counts()
             self._repeated[key] = counts.field(0).filter(pc.greater(counts.field(1), 1))
         return np.flatnonzero(pc.is_in(column.raw(), self._repeated[key]).to_numpy(zero_copy_only=False))
 

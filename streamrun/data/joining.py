@@ -8,6 +8,7 @@ import pyarrow as pa
 from streamrun.config.tree import shown
 from streamrun.data.arrow import is_sequence
 from streamrun.data.cells import is_text
+from streamrun.data.table import decoded_type
 from streamrun.errors import Mistake, Problem
 
 
@@ -43,6 +44,8 @@ def _looser(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     kinds = (one, other)
     if one == other or pa.null() in kinds:
         return other if one == pa.null() else one
+    if any(map(pa.types.is_dictionary, kinds)):
+        return _looser(*map(decoded_type, kinds))
     if all(is_sequence(kind) or pa.types.is_fixed_size_list(kind) for kind in kinds):
         if (item := _looser(one.value_type, other.value_type)) is None:
             return None

@@ -38,7 +38,8 @@ class Sampler:
 
     def passes(self, epoch: int, needed: int, kept: int) -> np.ndarray:
         """Tickets from passes that begin with this epoch. Only the first `kept` of each are used."""
-        tickets = np.tile(np.arange(self.size), (-(-needed // max(1, kept)), 1))
+        tickets, passes = np.arange(self.size)[None], -(-needed // max(1, kept))
+        tickets = tickets if passes == 1 else tickets.repeat(passes, 0)
         if self.shuffle:
             generator(self.seed, "order", self.name, epoch).permuted(tickets, axis=1, out=tickets)
         return tickets[:, :kept].reshape(-1)[:needed]

@@ -5,11 +5,11 @@ import itertools
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -17,13 +17,14 @@ from streamrun.config.tree import STANDARD_INPUT, shown
 from streamrun.data import cells, progress
 from streamrun.data.bundles import LARGE_BYTES, Open, bundle
 from streamrun.data.cache import key_of
+from streamrun.data.compacting import Compactor, NotPlain
 from streamrun.data.declaration import Reading
 from streamrun.data.files import expand, is_pattern, is_stream, spooled
 from streamrun.data.fingerprints import fingerprint, fingerprint_options, marks_of
 from streamrun.data.joining import joined
 from streamrun.data.parallel import in_order
-from streamrun.data.parsed import Parsed
 from streamrun.data.readers.headers import matched
+from streamrun.data.table import Table
 from streamrun.data.versions import code_version
 from streamrun.errors import Mistake, Problem
 
@@ -34,7 +35,10 @@ _PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times 
 class Source:
     is_large = False
 
-    def __init__(self, reading: Reading, wanted: Sequence[str], read_once: bool = False) -> None:
+    def __init__(
+        self, reading: Reading, wanted: Sequence[str], numeric: Collection[str] = (), read_once: bool = False
+    ) -> None:
+        """`numeric` are those of the `wanted` columns of which only the numbers are."""
         self.reading, self.wanted = reading, wanted
         self._marks: dict[tuple[str, str | None], str | None] = {}
         self.digests: dict[int, tuple[Any, str]] = {}  # of row numbers, by the array's identity
@@ -42,24 +46,33 @@ class Source:
         self.files = {column: self._find(names) for column, names in reading.files.items()}
         self._all = [file for files in self.files.values() for file in files]
         packed = sum(file.stat().st_size * (4 if file.suffix.lower() in _PACKED else 1) for file in self._all)
+        self._as_found = marks_of(map(os.stat, self._all))
         self.is_large = packed >= (_LARGE_IF_READ_ONCE if read_once else LARGE_BYTES)
-        facts, parts = bundle("tables", lambda: self.key, self._decode, self.is_large)
-        self.notes: list[str] = list(facts["notes"])
-        self.separator: str | None = facts["separator"]
-        content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
+        self.notes: list[str] = []
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
         self.spans: dict[Path, tuple[int, int]] = {}  # that, and the row after its last
+        self.table = self._load(sorted(numeric) if self.is_large and None in self.files else [], self.notes)
+
+    def _load(self, numeric: Sequence[str], notes: list[str]) -> Table:
+        facts, parts = bundle(
+            "tables", lambda: key_of(self.key, numeric), partial(self._decode, numeric), self.is_large
+        )
+        notes += facts["notes"]
+        self.separator: str | None = facts["separator"]
+        content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
         tables = {}
         for column, files in self.files.items():
             read = {f: pa.ipc.open_stream(content[at:]).read_all() for f in files if (at := next(offsets)) is not None}
             if not read:
                 raise Mistake(Problem("holds no rows.", shown(files[0])))
-            self.notes += [f"{shown(file)} holds no rows." for file in files if file not in read]
+            notes += [f"{shown(file)} holds no rows." for file in files if file not in read]
             self._starts[column] = list(itertools.accumulate((len(read.get(f, ())) for f in files), initial=0))
             self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
-            named = [table.rename_columns(matched(table.column_names, wanted)) for table in read.values()]
-            tables[column] = joined(list(read), named, getattr(reading.reader, "omits_missing", False))
-        self.table: pa.Table = tables[None] if None in tables else self._aligned(tables)
+            named = [table.rename_columns(matched(table.column_names, self.wanted)) for table in read.values()]
+            tables[column] = joined(list(read), named, getattr(self.reading.reader, "omits_missing", False))
+        stored = tables[None] if None in tables else self._aligned(tables)
+        self._top = pa.ipc.open_stream(pa.py_buffer(parts["top"])).read_all() if "top" in parts else stored
+        return Table(stored, facts["parsed"], partial(self._load, [], []))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -73,10 +86,6 @@ class Source:
         version = code_version(type(reading.reader))
         return key_of(version, names, self.fingerprints, reading.options, outside, sorted(self.wanted))
 
-    @cached_property
-    def parsed(self) -> Parsed:
-        return Parsed(self.table)
-
     def locate(self, row: int, column: str | None = None) -> tuple[Path, int]:
         """The file that holds a cell, and the cell's row within that file."""
         column = column if column in self.files else next(iter(self.files))
@@ -89,8 +98,10 @@ class Source:
         return place(file, row, self.wanted) if place else f"{shown(file)} (row {row})"
 
     def decimal_mark(self, column: str, unshown: str | None = ".") -> str | None:
+        if self.reading.decimal or (column in self.table.parsed and unshown):
+            return self.reading.decimal or "."
         if (column, unshown) not in self._marks:
-            self._marks[column, unshown] = self.reading.decimal or cells.decimal_mark(self.table, column, unshown)
+            self._marks[column, unshown] = cells.decimal_mark(self.table.chunks(column), self._top, unshown)
         return self._marks[column, unshown]
 
     @cached_property
@@ -109,9 +120,29 @@ class Source:
             self.globbed |= dict.fromkeys(files, name) if is_pattern(name) else {}
         return list(found.values())
 
-    def _decode(self, open_part: Open) -> dict[str, Any]:
-        """Writes an Arrow stream for each file, so that no more than a few batches are ever in memory."""
-        stream, offsets, before = open_part("tables"), [], marks_of(map(os.stat, self._all))
+    def _decode(self, numeric: Sequence[str], open_part: Open) -> dict[str, Any]:
+        stream = open_part("tables")
+        try:
+            offsets, compactor = self._write(stream, numeric)
+        except NotPlain:
+            stream.truncate(stream.seek(0))
+            offsets, compactor = self._write(stream, [])
+        if self.is_large and marks_of(map(os.stat, self._all)) != self._as_found:
+            raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
+        if compactor:
+            with pa.ipc.new_stream(open_part("top"), compactor.top.schema) as writer:
+                writer.write_table(compactor.top)
+        counted = getattr(self.reading.reader, "notes", {})
+        return {
+            "offsets": offsets,
+            "parsed": compactor.parsed if compactor else [],
+            "notes": [f"{count:,} {what}." for what, count in counted.items() if count],
+            "separator": getattr(self.reading.reader, "found_separator", None),
+        }
+
+    def _write(self, stream: IO[bytes], numeric: Sequence[str]) -> tuple[list[int | None], Compactor | None]:
+        """An Arrow stream for each file, so that no more than a few batches are ever in memory."""
+        offsets, compactor = [], None
         title = f"Reading {shown(self._all[0])}{f' and {len(self._all) - 1:,} more' * bool(self._all[1:])}"
         with progress.task(title, len(self._all) if self._all[1:] else None, shown=self.is_large) as advance:
             for file in self._all:
@@ -121,21 +152,23 @@ class Source:
                     if not file.stat().st_size:
                         raise Mistake(Problem("holds no rows.", shown(file)))
                     continue
-                with pa.ipc.new_stream(stream, first.schema) as writer:
+                batches = itertools.chain([first], batches)
+                if self.is_large:
+                    compactor = compactor or Compactor(first, self.reading, self.wanted, numeric)
+                    batches = compactor(batches)
+                with pa.ipc.new_stream(stream, (first := next(batches)).schema) as writer:
                     for batch in itertools.chain([first], batches):
-                        if not batch.schema.equals(first.schema):
-                            raise Mistake(Problem("its reader changed the columns midway.", shown(file)))
                         writer.write_batch(batch)
                 advance(1)
-        if self.is_large and marks_of(map(os.stat, self._all)) != before:
-            raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
-        counted = getattr(self.reading.reader, "notes", {})
-        notes = [f"{count:,} {what}." for what, count in counted.items() if count]
-        return {"offsets": offsets, "notes": notes, "separator": getattr(self.reading.reader, "found_separator", None)}
+        return offsets, compactor
 
     def _read(self, file: Path) -> Iterator[pa.RecordBatch]:
+        schema = None
         with _unreadable(file):
-            yield from self.reading.reader.read(file, self.wanted)
+            for batch in self.reading.reader.read(file, self.wanted):
+                if not batch.schema.equals(schema := schema or batch.schema):
+                    raise Mistake(Problem("its reader changed the columns midway.", shown(file)))
+                yield batch
 
     def _aligned(self, tables: dict[str | None, pa.Table]) -> pa.Table:
         if len({len(table) for table in tables.values()}) > 1:

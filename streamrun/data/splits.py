@@ -173,7 +173,7 @@ def _coded(source: Source, column: str, place: str, key: str, fold: bool = False
         )
     known: dict[str, int] = {}
     codes, start = np.empty(len(source.table), np.int32), 0
-    for chunk in source.table.column(column).chunks:
+    for chunk in source.table.chunks(column):
         try:
             coded = cells.as_text(chunk, source.reading.missing).fill_null("").dictionary_encode()
         except cells.BadCell:

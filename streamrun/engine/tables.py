@@ -10,7 +10,6 @@ import torch
 
 from streamrun.config.training import Training
 from streamrun.data.arrow import as_sequences, from_numpy, shape_of
-from streamrun.data.column import take
 from streamrun.data.dataset import Rows
 from streamrun.data.tokenising import joined
 from streamrun.engine.passes import run_pass
@@ -82,7 +81,7 @@ class Table:
         """A stream's cells for the whole batch, and which rows it covers."""
         if column := column_of(stream):
             present = column in rows.source.table.column_names
-            return take(rows, column) if present else None, np.full(rows.size, present)
+            return rows.source.table.take(column, rows.numbers) if present else None, np.full(rows.size, present)
         if stream not in routes.streams:
             return None, np.zeros(rows.size, bool)
         node = self.graph.producers[stream]

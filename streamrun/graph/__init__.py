@@ -3,7 +3,7 @@
 from streamrun.config.values import Count, FilePath, NonNegative, OneOrMore, Positive, Probability
 from streamrun.data.column import Column
 from streamrun.errors import Mistake
-from streamrun.graph.ports import Component, Features, Floats, Ids, Images, Port, Size, Steps, Tokens
+from streamrun.graph.ports import Component, Features, Floats, Ids, Images, NumberColumn, Port, Size, Steps, Tokens
 from streamrun.graph.spec import MISSING, UNKNOWN, Scale, Spec
 from streamrun.graph.values import Gathered, Loss, Padded, Partial, Ragged, Score, Streams
 
@@ -22,6 +22,7 @@ __all__ = [
     "Loss",
     "Mistake",
     "NonNegative",
+    "NumberColumn",
     "OneOrMore",
     "Padded",
     "Partial",

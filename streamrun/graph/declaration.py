@@ -12,7 +12,7 @@ from streamrun.config.signature import Argument, Parameters, arguments_of, const
 from streamrun.config.values import Count
 from streamrun.data.column import Column
 from streamrun.errors import Mistake
-from streamrun.graph.ports import NAMES_A_COMPONENT, TAKES_A_STREAMS_SIZE, Port
+from streamrun.graph.ports import NAMES_A_COMPONENT, READS_NUMBERS, TAKES_A_STREAMS_SIZE, Port
 from streamrun.graph.spec import Spec
 from streamrun.graph.values import Gathered, Loss, Padded, Partial, Score
 
@@ -38,6 +38,7 @@ class Input:
     many: bool
     variadic: bool
     default: Any
+    reads_numbers: bool = False
 
     @property
     def required(self) -> bool:
@@ -166,4 +167,4 @@ def _input(argument: Argument) -> Input:
     port = next((part for part in parts if isinstance(part, Port)), unstated)
     variadic = argument.kind is Argument.VAR_POSITIONAL
     many = variadic or any(get_origin(part) is list for part in parts)
-    return Input(argument.name, port, takes, many, variadic, argument.default)
+    return Input(argument.name, port, takes, many, variadic, argument.default, READS_NUMBERS in parts)

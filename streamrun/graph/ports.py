@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from torch import Tensor
 
 from streamrun.config.values import Count
+from streamrun.data.column import Column
 from streamrun.graph.spec import Spec
 from streamrun.graph.values import Padded
 
@@ -70,6 +71,8 @@ Tokens = Annotated[Padded, Port("int", "time", matched=False)]
 
 TAKES_A_STREAMS_SIZE = "a number, or the stream whose size to take"
 NAMES_A_COMPONENT = "the name of a component"
+READS_NUMBERS = "a column whose text is not needed"
 
+NumberColumn = Annotated[Column, READS_NUMBERS]
 Size = Annotated[Count, TAKES_A_STREAMS_SIZE]
 Component = Annotated[Any, NAMES_A_COMPONENT]  # a parameter that arrives as that component's built instance

@@ -22,14 +22,19 @@ def column_of(stream: str) -> str | None:
     return stream.removeprefix(COLUMN) if stream.startswith(COLUMN) else None
 
 
-def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> list[str]:
-    """The names that can only mean a column. Readers find the header with them."""
-    uses = [("", name) for name in extra]
+def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> dict[str, bool]:
+    """The names that can only mean a column, each with whether nothing but its numbers is wanted."""
+    uses = [("", name, False) for name in extra]
     for node in nodes.values():
-        uses += [(node.name, name) for names in node.written.values() for name in names]
-        uses += [(node.name, name) for name in (node.common.when, node.common.by) if name and name != "dataset"]
-    free = (name for user, name in uses if name == user or name.partition(".")[0] not in nodes)
-    return list(dict.fromkeys(name.removeprefix(COLUMN) for name in free))
+        for port, names in node.written.items():
+            uses += [(node.name, name, node.declaration.inputs[port].reads_numbers) for name in names]
+        uses += [(node.name, name, False) for name in (node.common.when, node.common.by) if name and name != "dataset"]
+    wanted: dict[str, bool] = {}
+    for user, name, as_numbers in uses:
+        if name == user or name.partition(".")[0] not in nodes:
+            column = name.removeprefix(COLUMN)
+            wanted[column] = wanted.get(column, True) and as_numbers
+    return wanted
 
 
 class Wiring:

@@ -89,7 +89,7 @@ class Streaming:
             recorded = self.run.record["data"].get(like.name, {}) if self.run else None
             separator = like.rows("train").source.separator if recorded is None else recorded.get("separator")
             reading.reader.trained_separator = reading.options["trained_separator"] = separator
-        source = Source(reading, like.wanted, read_once=True)
+        source = Source(reading, like.wanted, like.numeric, read_once=True)
         if not len(source.table):
             raise Mistake(f"{data[0]} holds no rows.")
         return {like.name: Rows(source, np.arange(len(source.table)))}

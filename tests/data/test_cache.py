@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from streamrun.data import cache, column, fingerprints, parsed, source
+from streamrun.data import cache, fingerprints, source
 from streamrun.engine.ranks import Ranks
 from streamrun.errors import Failure
 from streamrun.graph import encoding, prefetch, store
@@ -191,19 +191,6 @@ def test_the_first_bad_cell_is_named_whichever_thread_meets_it(project, large, m
     run = project.train(project.classifier())
     project.write("new.csv", table_text(20) + "x,1,red,yes,1\n" * 20)
     assert "new.csv:22 " in project.refused("export-streams", run, "--data", "new.csv")
-
-
-def test_numbers_parsed_in_blocks_are_the_same_and_ignore_other_rows(project, monkeypatch):
-    project.classifier()
-    project.write("table.csv", table_text() + "bad,1,red,yes,1\n")
-    arguments = ["config.yaml", "features", "data.table.train.rows=0:100", "--split", "train"]
-    plain = project.streams(*arguments)
-    monkeypatch.setattr(source, "LARGE_BYTES", 0)
-    monkeypatch.setattr(column, "DENSE_FROM_ROWS", 6)
-    monkeypatch.setattr(parsed, "BLOCK_ROWS", 7)
-    monkeypatch.setattr(encoding, "CHUNK_ROWS", 16)
-    assert project.streams(*arguments) == plain
-    assert "table.csv:102 " in project.refused("validate", "config.yaml")
 
 
 def test_a_damaged_entry_is_made_again(project, large):

@@ -13,7 +13,7 @@ from streamrun.data.dates import as_seconds, shown_order
 def numbers(cells, neighbour=None, missing=()):
     """Read a cell at a time, the hardest way to keep one decision for the column."""
     table = pa.table({"x": pa.chunked_array([[cell] for cell in cells]), "y": neighbour or cells})
-    mark = decimal_mark(table, "x")
+    mark = decimal_mark(table["x"].chunks, table)
     apart = np.concatenate([as_numbers(chunk, missing, mark) for chunk in table["x"].chunks])
     np.testing.assert_array_equal(apart, as_numbers(pa.array(cells), missing, mark))
     return [None if np.isnan(value) else value for value in apart]

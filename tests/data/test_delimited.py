@@ -191,6 +191,17 @@ def test_arrow_gets_only_what_it_splits_as_python_does(pieces, padded):
         assert [cells for cells in rows(batch) if not is_blank(cells)] == by_python
 
 
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(["é,b\n", "c,\r\n", ",\r\n", "a", ",", "\n", "\r"]), min_size=1, max_size=6))
+def test_text_without_quotes_is_split_as_python_does(pieces):
+    text = "".join(pieces)
+    expected = [row for row in csv.reader(io.StringIO(text, newline="")) if not is_blank(row)]
+    if (batch := Splitter(",", '"').by_arrow(text, ["x", "y"])) is None:
+        assert any(len(row) != 2 for row in expected)
+    else:
+        assert [cells for cells in rows(batch) if not is_blank(cells)] == expected
+
+
 def test_plain_text_is_not_split_into_a_label_and_a_text(project):
     project.write("old.csv", "ham\tsee you\nspam\twin now\n")
     config = project.write("c.yaml", "data: {d: {train: old.csv, columns: [kind, text]}}")

@@ -32,7 +32,7 @@ def splits(project, seed=1, **entry):
     config = declared(project, {"train": "table.csv"} | entry)
     found = []
     for form in (config, declared(project, config.saved())):
-        dataset = Dataset(form, ["id"], seed)
+        dataset = Dataset(form, {"id": False}, seed)
         found.append({name: dataset.rows(name).numbers.tolist() for name in form.splits})
     assert found[0] == found[1]
     return found[0]

@@ -90,8 +90,6 @@ class Splitter:
 
     def by_arrow(self, text: str, names: list[str]) -> pa.RecordBatch | None:
         """None where a record has another number of cells."""
-        import pyarrow.csv
-
         if self.in_runs:
             cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines_of(text)))
             if pc.not_equal(pc.list_value_length(cells), len(names)).true_count:
@@ -99,6 +97,12 @@ class Splitter:
             return pa.record_batch([pc.list_element(cells, index) for index in range(len(names))], names)
         unpad_first = self.padded and self.quote and self.quote in text
         content = (self._unpadded(text) if unpad_first else text).encode()
+        if not (self.quote and self.quote in text) and (
+            columns := _unquoted_cells(content, self.separator, len(names))
+        ):
+            return pa.record_batch([pc.ascii_ltrim(cells, " ") if self.padded else cells for cells in columns], names)
+        import pyarrow.csv
+
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
@@ -159,3 +163,25 @@ class Splitter:
         is_edge[list(f"\r\n{self.separator}{self.quote}".encode())] = True
         neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
         return quotes if is_edge[codes.take(neighbours, mode="clip")].all() else quotes[:0]
+
+
+def _unquoted_cells(content: bytes, separator: str, width: int) -> list[pa.Array] | None:
+    """Each column, in two thirds of the time of Arrow's parser, if all lines are as wide and end alike."""
+    codes, has_returns = np.frombuffer(content, np.uint8), b"\r" in content
+    is_end = codes == ord("\n")
+    lines = np.count_nonzero(is_end)
+    is_end |= codes == ord(separator)
+    ends = np.flatnonzero(is_end)
+    line_ends = ends[width - 1 :: width]
+    if not content.endswith(b"\n") or len(ends) != lines * width or (codes[line_ends] != ord("\n")).any():
+        return None
+    # Cells and what lies between them are the elements of one array, by turns.
+    offsets = np.zeros(2 * len(ends) + 1, np.int32)
+    offsets[1::2] = ends
+    np.add(offsets[1::2], 1, out=offsets[2::2])
+    if has_returns:
+        if np.count_nonzero(codes == ord("\r")) != lines or (codes[line_ends - 1] != ord("\r")).any():
+            return None
+        offsets[2 * width - 1 :: 2 * width] -= 1
+    both = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
+    return [both.take(np.arange(2 * column, len(both), 2 * width, dtype=np.int32)) for column in range(width)]

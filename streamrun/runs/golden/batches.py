@@ -155,18 +155,12 @@ def _seeded_setup(source: Config, overrides: Overrides, streams: list[str]) -> S
 
 def _cells(pieces: list[Rows], column: str) -> pa.Array:
     """In the batch's order. Where data sets give the column different types, it is recorded as text."""
-    arrays = [_in_order(rows, column) for rows in pieces]
+    arrays = [rows.source.table.take(column, rows.numbers) for rows in pieces]
     if len({array.type for array in arrays}) > 1:
         return pa.array(
             [None if cell is None else str(cell) for array in arrays for cell in array.to_pylist()], pa.string()
         )
     return whole(pa.chunked_array(arrays))
-
-
-def _in_order(rows: Rows, column: str) -> pa.Array:
-    # A shuffled batch spans the whole table, which may not fit in memory. So each row is a slice of its own.
-    cells = rows.source.table.column(column)
-    return pa.concat_arrays([chunk for number in rows.numbers.tolist() for chunk in cells.slice(number, 1).chunks])
 
 
 def _place(pieces: list[Rows], row: int, column: str | None) -> str:

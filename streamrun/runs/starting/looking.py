@@ -70,7 +70,7 @@ def _read(file: str, options: dict[str, Any], wanted: list[str]) -> Rows:
     tree, problems = from_python(options | {"train": file}, Origin(COMMAND_LINE, Path.cwd())), Problems()
     config = declare_dataset("file", tree, reader_catalog(), problems)
     problems.raise_any()
-    return Dataset(config, wanted, seed=0).rows("train")
+    return Dataset(config, dict.fromkeys(wanted, False), seed=0).rows("train")
 
 
 def _sampled(rows: Rows) -> dict[str, Column]:
