@@ -1,11 +1,12 @@
 """The convolutional network."""
 
+from functools import reduce
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from streamrun.components.layers import ACTIVATIONS, Activation, Norm
+from streamrun.components.layers import ACTIVATIONS, Activation, Norm, on_cpu
 from streamrun.graph import Count, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
 
 __all__ = ["Convnet"]
@@ -58,7 +59,7 @@ class Convnet(nn.Module):
             if window > 1:
                 # A maximum commutes with an activation that never falls, which then has far less to do.
                 first = pool_mode == "max" and activation not in ("gelu", "silu")
-                stage.insert(0 if first else 1, nn.MaxPool2d(window) if pool_mode == "max" else nn.AvgPool2d(window))
+                stage.insert(0 if first else 1, _MaxPool(window) if pool_mode == "max" else nn.AvgPool2d(window))
             self.layers.extend(nn.Sequential(*stage, *[nn.Dropout(dropout)] * bool(dropout)))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # Strides and pooling drop the last rows and columns of a map that they do not divide. Where neither padding
@@ -71,3 +72,18 @@ class Convnet(nn.Module):
 
     def forward(self, x: Images) -> Images:
         return self.layers(x[..., : self.used[0], : self.used[1]])
+
+
+class _MaxPool(nn.Module):
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.window = window
+
+    def forward(self, x: Tensor) -> Tensor:
+        side = self.window
+        if x.requires_grad or not on_cpu(x):
+            return torch.max_pool2d(x, side)
+        # torch also finds where each maximum lies, which only a gradient needs, and takes three times as long.
+        height, width = (size - size % side for size in x.shape[2:])
+        rows = reduce(torch.maximum, (x[:, :, start:height:side, :width] for start in range(side)))
+        return reduce(torch.maximum, (rows[..., start::side] for start in range(side)))

@@ -58,6 +58,7 @@ def test_the_convnets_shortcuts_change_neither_values_nor_gradients(height, widt
     found, expected = ours(x := torch.randn(3, 1, height, width)), plain(x)
     assert found.is_contiguous(memory_format=torch.channels_last)
     close(found, expected)
+    close(torch.no_grad()(ours)(x), expected)
     close(*(torch.autograd.grad(y.square().mean(), [*m.parameters()]) for y, m in ((found, ours), (expected, plain))))
 
 
