@@ -45,9 +45,20 @@ class Dropout(nn.Dropout):
         dropped = round(self.p * 2**16)
         if x.numel() < 2**12 or not 0 < dropped < 2**16 or not on_cpu(x):
             return super().forward(x)
-        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
-        mask = (bits.view(np.uint16)[: x.numel()] >= dropped) * np.float32(2**16 / (2**16 - dropped))
-        return x * torch.from_numpy(mask).view(x.shape).to(x.dtype)
+        mask: Tensor = torch.ops.streamrun.dropout_mask.default(x.numel(), dropped)
+        return x * mask.view(x.shape).to(x.dtype)
+
+
+def _dropout_mask(size: int, dropped: int) -> Tensor:
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-size // 4))
+    return torch.from_numpy((bits.view(np.uint16)[:size] >= dropped) * np.float32(2**16 / (2**16 - dropped)))
+
+
+# As a kernel of its own, it is called again when a step is replayed.
+_KERNELS = torch.library.Library("streamrun", "DEF")
+_KERNELS.impl(
+    _KERNELS.define("dropout_mask(int size, int dropped) -> Tensor"), _dropout_mask, "CompositeExplicitAutograd"
+)
 
 
 class RealSteps:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from streamrun.config.training import Training
 from streamrun.data.plan import Batch, Epoch, Plan
-from streamrun.engine import capture, random_state
+from streamrun.engine import capture, random_state, tape
+from streamrun.engine.capture import Fed
 from streamrun.engine.diagnosis import explain, require_finite
 from streamrun.engine.passes import combined, score
 from streamrun.engine.ranks import RankLost
 from streamrun.engine.schedule import Schedule
-from streamrun.engine.step import Fed, Step
+from streamrun.engine.step import Step
 from streamrun.engine.stopping import Judge, Standing
 from streamrun.engine.tally import Scores, Tally
 from streamrun.errors import Failure
@@ -23,6 +24,7 @@ from streamrun.graph.store import Store
 from streamrun.graph.values import Loss
 
 SAVE = 1  # an observer's wish for a checkpoint. A greater one is the number of a signal, and also stops the loop.
+_FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
 
 Stepper = Callable[[Fed], dict[str, Loss]]
 
@@ -92,6 +94,8 @@ class Loop:
         while True:
             batches = [epoch[index] for index in range(now.batch, min(now.batch + accumulate, length))]
             self.schedule.prepare(now.step, now.epoch, self.standing.history)
+            if now.step % _FADE_STEPS == 0:
+                self.step.optimizer.clear_faded_momentum()
             self.step.objective.prepare(now.step, now.epoch + now.batch / length)
             self.store.prefetch(epoch.positions, now.rows)
             losses = self._train_on(batches, take_step, now.step + 1)
@@ -194,12 +198,17 @@ class Loop:
         return next((reason for reason, holds in reasons.items() if holds), self.step.program.blocker())
 
     def _stepper(self, observer: Observer) -> Stepper:
-        if not self.step.deferred:
-            return self.step
+        device, step = self.graph.device, self.step
+        if not step.deferred:
+            if self.training.capture and self.ranks.size == 1 and tape.suits(step.program, self.training):
+                step.derive = capture.Replayer(step.derive, device, tape.TapeRecorder(), observer.say)
+            return step
         if blocker := self.blocker():
             observer.say(f"The step runs without a CUDA graph: {blocker}.")
             return self._step_eagerly
-        return capture.Replayer(self.step, capture.CudaRecorder(), observer.say)
+        self.store.bucketed = True
+        step.optimizer.keep_rates_on_device()
+        return capture.Replayer(step, device, capture.CudaRecorder(), observer.say)
 
     def _step_eagerly(self, fed: Fed) -> dict[str, Loss]:
         return self.step(capture.on_device(fed, self.graph.device))

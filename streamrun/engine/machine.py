@@ -1,7 +1,7 @@
 """The device, threads and batch size for scoring that suit a graph, and torch's settings while it runs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from streamrun.config.training import Training
 from streamrun.errors import Mistake
 from streamrun.graph.graph import Graph
+from streamrun.graph.node import Node
 
 ONE_THREAD_WORK = 4e6  # below this, waking a second thread costs more than it gives
 SCORING_ELEMENTS = {"cpu": 2**21, "cuda": 2**25}  # a CPU is fastest within its cache, and a GPU on few launches
@@ -31,9 +32,14 @@ def is_host(device: torch.device) -> bool:
 
 def choose_threads(graph: Graph, training: Training) -> int:
     """From the model's size and never from a timing, since the thread count changes the bits."""
-    weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
-    work = training.rows_per_batch * (weights + 20 * sum(node.footprint for node in graph.nodes.values()))
-    return max(1, min(torch.get_num_threads(), 1 + int(work / ONE_THREAD_WORK)))
+    return max(
+        1, min(torch.get_num_threads(), 1 + int(work(graph.nodes.values(), training.rows_per_batch) / ONE_THREAD_WORK))
+    )
+
+
+def work(nodes: Iterable[Node], rows: int) -> float:
+    """A rough count of the products in a forward pass."""
+    return rows * sum(sum(w.numel() for w in node.weights) + 20 * node.footprint for node in nodes)
 
 
 def choose_scoring_batch_size(graph: Graph, training: Training) -> int:

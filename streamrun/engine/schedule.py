@@ -17,7 +17,6 @@ from streamrun.engine.optimizer import Optimizer
 from streamrun.errors import Mistake
 from streamrun.plugins import Catalog
 
-_FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
 _FROM_RUN_LENGTH = ("total_steps", "T_max")
 
 
@@ -103,8 +102,6 @@ class Schedule:
         due = {"step": step - self.warmup, "epoch": epoch, "validation": len(scores), None: 0}[self.every]
         while self.ticks < due:
             self._tick(scores)
-        if step % _FADE_STEPS == 0:
-            self.optimizer.clear_faded_momentum()
         self.optimizer.set_rates(min(1.0, (step + 1) / self.warmup) if self.warmup else 1.0)
 
     def _tick(self, scores: Sequence[float]) -> None:

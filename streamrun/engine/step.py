@@ -1,14 +1,15 @@
-"""One optimizer step, tensors in and tensors out. It runs as it stands on a CPU, and is captured whole on a GPU."""
+"""One optimizer step, tensors in and tensors out. A GPU replays all of it, and a CPU the part up to the gradients."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from streamrun.config.training import Training
 from streamrun.engine import machine
+from streamrun.engine.capture import Fed
 from streamrun.engine.objective import Objective
 from streamrun.engine.optimizer import Gradients, Optimizer
 from streamrun.engine.ranks import Ranks
@@ -19,10 +20,18 @@ from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 from streamrun.graph.program import Program
 from streamrun.graph.routing import Routes
-from streamrun.graph.store import Layout, Store
+from streamrun.graph.store import Store
 from streamrun.graph.values import Gathered, Loss
 
-Fed = Sequence[tuple[Layout, list[Tensor]]]  # the batches that one step accumulates
+
+class Derived(NamedTuple):
+    """All that a step's batches give, before anything is changed by it."""
+
+    gradients: Gradients
+    losses: dict[str, Loss]
+    routes: Routes  # of the last batch
+    results: list[tuple[str, list[Any]]]  # of the losses and metrics, for each batch
+    held: list[tuple[str, list[Tensor]]]  # the inputs of the metrics that wait
 
 
 class NotFinite(Exception):
@@ -57,13 +66,15 @@ class Step:
         # With `deferred`, nothing is read back: a bad step and all after it are skipped, and counted in `skipped`.
         self.deferred = not machine.is_host(graph.device)
         self.broken, self.skipped, self._one = (torch.full((), n, device=graph.device) for n in (0.0, 0.0, 1.0))
+        self.derive: Callable[[Fed], Derived] = self._derive  # on a CPU, a replay may stand in for it
 
     def __call__(self, batches: Fed) -> dict[str, Loss]:
         """Returns each loss over all the batches."""
-        gradients, losses, routes = self._gradients(batches, self.tally)
-        totals = [loss.total for loss in losses.values()]
-        if checked := [gradient for gradient in gradients if gradient is not None] + totals:
-            kernels.flag_non_finite(checked, self.broken, self._one)
+        gradients, losses, routes, results, held = self.derive(batches)
+        for name, result in results:
+            self.tally.add(name, result)
+        for name, inputs in held:
+            self.tally.hold(name, inputs)
         if self.deferred:
             self.skipped.add_(self.broken)
         elif self.broken.item():
@@ -73,32 +84,30 @@ class Step:
         )
         return losses
 
-    def _gradients(self, batches: Fed, tally: Tally | None) -> tuple[Gradients, dict[str, Loss], Routes]:
+    def _derive(self, batches: Fed) -> Derived:
+        derived = self._gradients(batches)
+        totals = [loss.total for loss in derived.losses.values()]
+        if checked := [gradient for gradient in derived.gradients if gradient is not None] + totals:
+            kernels.flag_non_finite(checked, self.broken, self._one)
+        return derived
+
+    def _gradients(self, batches: Fed) -> Derived:
         """A loss's count is known only after the last batch, so the earlier ones bank a gradient for each loss."""
         losses: dict[str, Loss] = {}
         banked: dict[str, Gradients] = {}
+        results, held = [], []
         for number, (layout, fed) in enumerate(batches, 1):
             streams = self.store.streams(layout, fed)
             with self.precision:
                 routes = self.program.run(streams, layout.counts)
-            if tally:
-                tally.add_all(streams)
-                for node in self._held if streams else ():
-                    whole = not self.program.routed
-                    if (
-                        values := [streams[s] for s in node.sources]
-                        if whole
-                        else routes.shared_rows(node.sources, node.cover)
-                    ):
-                        tally.hold(node.name, values)
+            results += [(name, _detached(streams[name])) for name in self.tally.nodes if name in streams]
+            for node in self._held if streams else ():
+                if inputs := routes.shared_rows(node.sources, node.cover):
+                    held.append((node.name, _detached(inputs)))
             live = {}
             for name in self.objective.names:
                 if (loss := streams.get(name)) is not None:
-                    total, count, before = loss.total.detach(), loss.count, losses.get(name)
-                    if total.dtype != torch.float32:
-                        total = total.float()
-                    if not self.deferred and isinstance(count, Tensor):
-                        count = count.item()
+                    total, count, before = loss.total.detach().float(), loss.count, losses.get(name)
                     losses[name] = Loss(total + before.total, count + before.count) if before else Loss(total, count)
                     if loss.total.requires_grad:
                         live[name] = loss.total
@@ -107,7 +116,8 @@ class Step:
                     own = self._backward([live[name]], [self._one], keep=index < len(live))
                     banked[name] = _plus(banked[name], own) if name in banked else own
         gradients, losses = self._weighted(live, banked, losses)
-        return self.optimizer.laid_out([*gradients, *self.objective.own_gradients(losses)]), losses, routes
+        gradients = self.optimizer.laid_out([*gradients, *self.objective.own_gradients(losses)])
+        return Derived(gradients, losses, routes, results, held)
 
     def _weighted(
         self, live: dict[str, Tensor], banked: dict[str, Gradients], losses: dict[str, Loss]
@@ -144,7 +154,7 @@ class Step:
         return gradients
 
     def _again(self, batches: Fed) -> tuple[Gradients, Any]:
-        gradients, losses, _ = self._gradients(batches, None)
+        gradients, losses, *_ = self._gradients(batches)
         return self._clipped(gradients), self.objective.value(losses)
 
 
@@ -162,3 +172,7 @@ def _streams_for(node: Node, held: bool) -> list[str]:
 
 def _plus(first: Gradients, second: Gradients) -> Gradients:
     return [b if a is None else a if b is None else a + b for a, b in zip(first, second, strict=True)]
+
+
+def _detached(parts: Iterable[Any]) -> list[Any]:
+    return [part.detach() if isinstance(part, Tensor) and part.requires_grad else part for part in parts]

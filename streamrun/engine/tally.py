@@ -61,7 +61,7 @@ class Tally:
     def hold(self, name: str, inputs: list[Any]) -> None:
         """Keeps a metric's inputs until there are enough to be worth a call."""
         held = self.held.setdefault(name, [])
-        held.append(inputs)
+        held.append([tensor.clone() for tensor in inputs])  # a replay overwrites them
         if len(held) * inputs[0].shape[0] >= HELD_ROWS:
             self._release(name)
 
@@ -78,7 +78,7 @@ class Tally:
             key: [torch.as_tensor(part, dtype=torch.float64).to("cpu", copy=True) for part in parts]
             for key, parts in self.sums.items()
         }
-        held = {name: [[tensor.detach() for tensor in inputs] for inputs in held] for name, held in self.held.items()}
+        held = {name: list(held) for name, held in self.held.items()}
         return {"sums": sums, "gathered": self.gathered, "held": held}
 
     def absorb(self, state: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """The only calls into torch's private parts. Each has a public way that it is tested against, and falls back to."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ PRIVATE = (
     )
     and hasattr(torch.optim.Optimizer.add_param_group, "__wrapped__")
     and hasattr(torch.autograd.Variable, "_execution_engine")
+    and hasattr(torch.ops.aten.mm.default, "_schema")
+    and hasattr(torch.utils, "_python_dispatch")
 )
 ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 ONEDNN_PRODUCTS = 4e6  # a smaller matrix product gains less than the call costs
@@ -86,6 +90,38 @@ class _OneDnnLinear(torch.autograd.Function):
             widens = weight.shape[0] > weight.shape[1]
             of_weight = _product(x.t(), gradient.t()).t() if widens else _product(gradient.t(), x.t())
         return _product(gradient, weight.t()) if needs[0] else None, of_weight, gradient.sum(0) if needs[2] else None
+
+
+def observed_by(observe: Callable[[Any, Any, dict[str, Any], Any], None]) -> AbstractContextManager[Any]:
+    """Tells of each kernel that is called within, also by autograd: its arguments and result. Only if `PRIVATE`."""
+
+    class Observing(torch.utils._python_dispatch.TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # which would import it
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            observe(op, args, kwargs or {}, result := op(*args, **kwargs or {}))
+            return result
+
+    return Observing()
+
+
+def writes(op: Any) -> bool:
+    """Whether a kernel changes one of its arguments."""
+    return bool(op._schema.is_mutable)
+
+
+@functools.cache
+def out_variant(op: Any) -> tuple[Any, list[str]] | None:
+    """The kernel's twin that writes straight into given tensors, and the names of those arguments."""
+    signature = [(argument.name, argument.type) for argument in op._schema.arguments]
+    for twin in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        outs = [argument.name for argument in twin._schema.arguments if argument.is_out]
+        ins = [(argument.name, argument.type) for argument in twin._schema.arguments if not argument.is_out]
+        if outs and ins == signature and torch.Tag.generated not in twin.tags:
+            return twin, outs
+    return None
 
 
 def flag_non_finite(tensors: list[Tensor], flag: Tensor, one: Tensor) -> None:

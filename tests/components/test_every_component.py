@@ -1,9 +1,21 @@
 """Every built-in component passes the public test kit. docs/writing-a-component.md lists the streams to wire to."""
 
-import pytest
+import itertools
 
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from streamrun.engine.capture import Replayer
+from streamrun.engine.tape import TapeRecorder, suits
+from streamrun.graph import Gathered
+from streamrun.graph.declaration import LOSS, METRIC, MODEL
+from streamrun.graph.program import Program
+from streamrun.graph.store import Store
 from streamrun.runs.setup import component_catalog
 from streamrun.testing import check_component
+from streamrun.testing.checks import CHECKS
+from streamrun.testing.trial import NAME
 
 CLASSES, STEPS, NUMBERS = ["logits", "target"], ["step_logits", "step_target"], ["estimate", "quantity"]
 PAIR, PEOPLE = ["vector", "other_vector"], ["vector", "target"]
@@ -103,6 +115,27 @@ ROWS = [
 ]
 
 
+def replay_on_a_cpu(trial):
+    """Outputs and gradients, recorded on some rows and replayed on others."""
+    store = Store(trial.graph, trial.rows, [NAME])
+    program = Program(trial.graph, [NAME], store.stored)
+    if not suits(program, trial.setup.experiment.training) or trial.node.declaration.returns is Gathered:
+        return
+    weights = [weight for node in program.nodes for weight in node.weights]
+
+    def function(fed):
+        outputs = tree_leaves(program.run(store.streams(*fed[0]), fed[0][0].counts).streams)
+        totals = [x.sum() for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        return outputs, torch.autograd.grad(totals, weights, allow_unused=True) if totals else None
+
+    trial.graph.set_training(True)
+    replayer = Replayer(function, trial.graph.device, TapeRecorder(), print)
+    for seed, batch in enumerate(itertools.islice(store.in_order(6), 3)):
+        found = [torch.manual_seed(seed) and way([store.feed(batch)]) for way in (replayer, function)]
+        torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True)
+    assert replayer.recordings
+
+
 def test_every_component_has_a_row():
     assert {kind for kind, _, _ in ROWS} == set(component_catalog().built_in)
 
@@ -115,6 +148,7 @@ def test_a_component_passes_the_kit(request, project, monkeypatch, kind, inputs,
     for name in reversed(UPSTREAM):
         if f"'{name}'" in repr([inputs, parameters, upstream]):
             upstream[name] = UPSTREAM[name]
+    monkeypatch.setitem(CHECKS, replay_on_a_cpu, (MODEL, LOSS, METRIC))
     check_component(kind, inputs, **{"upstream": upstream} | parameters)
 
 

@@ -4,6 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from streamrun.engine.capture import CudaRecorder, NotRecorded
+
 
 class _Tape(TorchDispatchMode):
     def __init__(self):
@@ -45,7 +47,9 @@ def _plain_index(op, args):
     return op is torch.ops.aten.index.Tensor and all(index.dtype != torch.bool for index in _tensors(args[1]))
 
 
-class TapeRecorder:
+class EmulatedRecorder:
+    warm_ups, most_recordings = CudaRecorder.warm_ups, CudaRecorder.most_recordings
+
     def warm_up(self, function):
         return function()
 
@@ -54,6 +58,9 @@ class TapeRecorder:
         try:
             with torch.random.fork_rng(), tape:
                 result = function()
+        except Exception as error:
+            raise NotRecorded(error) from None
         finally:
             tape.undo()
+        tape.replay()
         return tape.replay, result

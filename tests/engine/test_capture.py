@@ -5,7 +5,7 @@ import torch
 
 from streamrun.engine import capture, machine
 from streamrun.runs import checkpoints
-from tests.engine.replaying import TapeRecorder
+from tests.engine.replaying import EmulatedRecorder
 from tests.support import read_csv
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -55,7 +55,7 @@ def gpu(request, project, monkeypatch):
     if request.param == "cuda":
         return ["training.device=cuda", "training.epochs=5", "training.log_every=3"]
     monkeypatch.setattr(machine, "is_host", lambda device: False)
-    monkeypatch.setattr(capture, "CudaRecorder", TapeRecorder)
+    monkeypatch.setattr(capture, "CudaRecorder", EmulatedRecorder)
     return ["training.epochs=5", "training.log_every=3"]
 
 

@@ -30,7 +30,7 @@ pipeline:
   target: {type: labels, inputs: kind}
   logits: {type: mlp, inputs: flat, size: target}
   loss: {type: cross_entropy, inputs: [logits, target]}
-training: {epochs: 2, device: cpu}
+training: {epochs: 2, device: cpu, capture: false}
 """
 
 

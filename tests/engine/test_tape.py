@@ -1,0 +1,107 @@
+"""A step that a CPU replays gives the bits of one that it runs."""
+
+import pytest
+import torch
+
+from streamrun.engine import tape
+from streamrun.engine.tape import TapeRecorder
+from streamrun.runs import checkpoints
+from tests.engine.test_capture import RECIPES
+from tests.support import read_csv, table_text
+
+MORE_RECIPES = {
+    "wide dropout": ["pipeline.logits={hidden: [512, 512], dropout: 0.3, activation: gelu, norm: layer}"],
+    "line search": ["training.optimizer={type: lbfgs, max_iter: 3}"],
+    "bf16": ["training.precision=bf16"],
+    "torch's own": ["pipeline.x={type: torch.nn.PReLU, inputs: features}", "pipeline.logits.inputs=x"],
+}
+COUNTING = """
+import torch
+
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return x / (1 + self.calls)
+"""
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    counted, replay = [], tape.Tape.replay
+    monkeypatch.setattr(tape.Tape, "replay", lambda self: counted.append(self) or replay(self))
+    return counted
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES | MORE_RECIPES if name != "sequences"])
+def test_training_ends_with_the_same_bits(project, replays, recipe):
+    config, overrides = project.classifier(), ["training.log_every=1", *(RECIPES | MORE_RECIPES)[recipe]]
+    eager = project.train(config, *overrides, "training.capture=false")
+    assert not replays
+    replayed = project.train(config, *overrides)
+    assert len(replays) > 1
+    weights = (checkpoints.read(run / "checkpoints/last.safetensors")[0] for run in (eager, replayed))
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    for log, column in ("steps.csv", "loss"), ("metrics.csv", "loss"), ("metrics.csv", "accuracy"):
+        theirs, ours = ([row[column] for row in read_csv(run / log)] for run in (eager, replayed))
+        assert ours == theirs
+
+
+def test_a_users_component_runs_on_every_step(project, replays):
+    project.write("parts.py", COUNTING)
+    project.train(
+        project.classifier(), "pipeline.x={type: parts.Counting, inputs: features}", "pipeline.logits.inputs=x"
+    )
+    assert not replays
+
+
+@pytest.mark.parametrize(
+    ("extra", "said"),
+    [
+        (["pipeline.x={type: torch.log, inputs: only_a}"], "'x' gave NaN or infinity on row 100 "),
+        (["pipeline.x={type: torch.bernoulli, inputs: only_a}"], "an error in 'x'"),
+    ],
+)
+def test_a_failure_in_a_replay_names_its_component(project, replays, extra, said):
+    config, rows = project.classifier(), (line.split(",", 1)[1] for line in table_text(112).splitlines()[1:])
+    cells = (f"{-1 if number == 100 else 0.5},{row}\n" for number, row in enumerate(rows))
+    project.write("table.csv", "a,b,colour,kind,amount\n" + "".join(cells))
+    overrides = [*extra, "pipeline.logits.inputs=x", "training.shuffle=false"]
+    overrides += ["pipeline.only_a={type: tabular, inputs: {numeric: a}, standardize: false}"]
+    message = project.run("train", config, *overrides, "data.table={validation: null, test: null}", status=1).stderr
+    assert replays and "Step 7" in message and said in message
+
+
+def reshaped_in_place(x):
+    doubled = x * 2
+    before = doubled + torch.arange(3)
+    return before, doubled.t_() + torch.arange(2)
+
+
+def accumulated(x):
+    return (torch.zeros(3).add_(x[0]).add_(x[1]),)
+
+
+def drawn(x):
+    return x + torch.rand(2, 3), torch.empty(3).normal_(), x[x.argmax(0)], *x.sort().values.unbind()
+
+
+@pytest.mark.parametrize("function", [reshaped_in_place, accumulated, drawn])
+def test_a_replay_follows_its_inputs(function):
+    x = torch.zeros(2, 3)
+    replay, found = TapeRecorder().record(lambda: function(x))
+    for seed in range(3):
+        x.normal_()
+        torch.manual_seed(seed)
+        replay()
+        torch.manual_seed(seed)
+        torch.testing.assert_close(found, function(x), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: torch.from_numpy(x.numpy() + 1)]
+)
+def test_what_passes_through_python_is_run_but_not_replayed(function):
+    replay, found = TapeRecorder().record(lambda: function(torch.ones(3)))
+    assert replay is None and found.equal(function(torch.ones(3)))
