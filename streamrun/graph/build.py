@@ -21,6 +21,7 @@ from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, random_state_kept
 from streamrun.graph.graph import Graph
 from streamrun.graph.means import in_own_units
 from streamrun.graph.node import Common, Node
+from streamrun.graph.peeking import refuse_peeking
 from streamrun.graph.ports import Bound, Port
 from streamrun.graph.spec import Spec
 from streamrun.graph.store import Stored
@@ -110,6 +111,9 @@ class _Builder:
                 with blamed_on(node, f"on {', '.join(f'{name} ({self.specs[name]})' for name in node.sources)}"):
                     self._add_function(node)
         self._check_common_keys(node)
+        if node.role == LOSS and self.train:
+            dataset = min(node.cover.datasets)
+            refuse_peeking(self.graph, node, {s: v for (s, own), v in self.samples.items() if own == dataset})
         self.graph.nodes[node.name] = node
 
     def _require(self, user: Node, stream: str) -> None:

@@ -1,0 +1,57 @@
+"""Refuses a model of the next token that can see it, and would report a score that is far too good."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from streamrun.errors import Mistake
+from streamrun.graph.declaration import ENCODER, MODEL
+from streamrun.graph.dry_run import random_state_kept
+from streamrun.graph.graph import Graph
+from streamrun.graph.node import Node
+from streamrun.graph.values import Padded
+
+_FEWEST_STEPS = 8  # that must agree before a target counts as an input moved on by one
+
+
+def refuse_peeking(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None:
+    """`samples` holds a few real rows of each stream."""
+    prediction, target = loss.sources[0], loss.sources[-1]
+    nodes = graph.needed([prediction])
+    models = [node for node in nodes if node.role == MODEL]
+    if any(node.declaration.covers_any for node in models):
+        return
+    for name in (node.name for node in nodes if node.role == ENCODER):
+        tokens, vocabulary = samples[name], graph.specs[name].vocabulary
+        if not vocabulary or vocabulary != graph.specs[target].vocabulary or not _follows(samples[target], tokens):
+            continue
+        other = torch.cat([tokens.values[:, :1], (tokens.values[:, 1:] + 1) % len(vocabulary)], 1)
+        before, after = (_run(models, {**samples, name: Padded(ids, tokens.lengths)}) for ids in (tokens.values, other))
+        if _first_step_differs(before[prediction], after[prediction]):
+            culprit = next(n for n in models if any(_first_step_differs(before[s], after[s]) for s in n.outputs))
+            message = f"lets a step see later ones of '{name}', and '{loss.name}' asks it for the next."
+            raise Mistake(culprit.problem(f"{message} A transformer needs 'causal: true', and an rnn one direction."))
+
+
+def _follows(target: Any, tokens: Any) -> bool:
+    if not (isinstance(target, Padded) and isinstance(tokens, Padded) and target.values.shape == tokens.values.shape):
+        return False
+    later = tokens.mask[:, 1:]
+    ahead = tokens.values[:, 1:][later]
+    is_telling = len(ahead) >= _FEWEST_STEPS and not ahead.equal(tokens.values[:, :-1][later])
+    return is_telling and ahead.equal(target.values[:, :-1][later])
+
+
+@torch.no_grad()
+def _run(models: list[Node], streams: dict[str, Any]) -> dict[str, Any]:
+    with random_state_kept():
+        for node in models:
+            assert node.call
+            result = node.call(*(streams[name] for name in node.sources))
+            streams.update(zip(node.outputs, result if node.outputs[1:] else [result], strict=True))
+    return streams
+
+
+def _first_step_differs(one: Any, other: Any) -> bool:
+    return isinstance(one, Padded) and not torch.allclose(one.values[:, 0], other.values[:, 0], 1e-5, 1e-6, True)
