@@ -1,5 +1,6 @@
 """The golden file: an npz with an array for each `batch/stream/part`, and JSON in `header`."""
 
+import io
 import json
 import zipfile
 import zlib
@@ -78,9 +79,8 @@ class Recording:
 
     def write(self, name: str, array: np.ndarray) -> None:
         member = zipfile.ZipInfo(f"{name}.npy")  # with a fixed date, so that the same batches make the same file
-        member.compress_type = zipfile.ZIP_DEFLATED
-        with self._archive.open(member, "w", force_zip64=array.nbytes > 2**30) as stream:
-            np.lib.format.write_array(stream, array, allow_pickle=False)
+        np.lib.format.write_array(content := io.BytesIO(), array, allow_pickle=False)
+        self._archive.writestr(member, content.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
 @contextmanager
