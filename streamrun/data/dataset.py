@@ -48,7 +48,8 @@ class Rows(NamedTuple):
 class Dataset:
     def __init__(self, config: DatasetConfig, wanted: Mapping[str, bool], seed: int) -> None:
         """`wanted` holds the columns that the config uses, each with whether only its numbers are."""
-        self.config, self.name, self.seed = config, config.name, seed
+        self.config, self.name = config, config.name
+        self.seed = seed if config.drawing.seed is None else config.drawing.seed
         self.wanted = list(dict.fromkeys([*wanted, *config.columns]))
         self.numeric = [name for name, is_numeric in wanted.items() if is_numeric and name not in config.columns]
         self.sources: dict[str, Source] = {}

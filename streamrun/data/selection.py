@@ -71,6 +71,7 @@ class Drawing(Section):
     group: str | None = None
     folds: Annotated[Count, Field(ge=2)] | None = None
     fold: NonNegative | None = None
+    seed: Annotated[NonNegative, Field(lt=2**63)] | None = None
 
     @model_validator(mode="after")
     def _one_of_the_folds(self) -> "Drawing":

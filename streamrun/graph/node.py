@@ -21,6 +21,7 @@ class Load(Section):
     run: FilePath
     component: str | None = None
     checkpoint: str = "best"
+    allow_seen_rows: bool = False
 
 
 class Common(Section):

@@ -22,7 +22,7 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.plugins import Catalog
-from streamrun.runs.lenders import lent_seed, note_other_splits
+from streamrun.runs.lenders import lent_seed, refuse_seen_rows
 from streamrun.runs.loading import Loads
 from streamrun.runs.tracking import TrackerChoice, choose_trackers
 
@@ -143,7 +143,8 @@ def prepare(
     problems.raise_any()
     assert optimizer
     if read_data:
-        note_other_splits(experiment, datasets)
+        refuse_seen_rows(experiment, datasets, problems)
+        problems.raise_any()
     training.threads = training.threads or choose_threads(graph, training)
     training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
     return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads.settings)

@@ -6,7 +6,7 @@ from PIL import Image
 
 import streamrun
 from tests.processes import record, weights
-from tests.support import CLASSIFIER
+from tests.support import CLASSIFIER, table_text
 
 PICTURES = """\
 seed: 1
@@ -52,9 +52,21 @@ def test_a_run_that_loads_is_not_tested_on_the_lenders_training_rows(project):
     project.run("sweep", config, load, "training.epochs=1,2", "--jobs", "1", "--run-dir", "sweep")
     for run in (project.train(config, load), project.path / "sweep/001"):
         assert record(run)["data"] == record(lender)["data"]
-        assert "too good" not in (run / "run.log").read_text()
-    other = project.train(config, load, f"seed={record(lender)['config']['seed'] + 1}")
-    assert "The validation and test scores may be too good" in (other / "run.log").read_text()
+    seed = record(lender)["config"]["seed"]
+    message = project.refused("validate", config, load, other := f"seed={seed + 1}")
+    assert "rows of validation and test" in message and (advice := f"data.table.seed={seed}") in message
+    assert record(project.train(config, load, other, advice))["data"] == record(lender)["data"]
+    assert "rows of validation. " in project.refused("validate", config, load, "data.table.folds=3")
+    project.run("validate", config, other, f"pipeline.logits.load={{run: {lender}, allow_seen_rows: true}}")
+
+
+def test_a_run_that_loads_is_not_tested_on_the_lenders_training_file(project):
+    config, whole = project.classifier(), ["data.table.validation=null", "data.table.test=null"]
+    project.write("other.csv", table_text(seed=1))
+    load = f"pipeline.logits.load={project.train(config, *whole)}"
+    swapped = "data.table.train=other.csv", "data.table.test=table.csv"
+    assert "rows of test. " in project.refused("validate", config, load, *swapped)
+    project.run("validate", config, load, "data.table.train=other.csv")
 
 
 def test_a_sweep_does_not_rank_scores_on_other_targets(project):
