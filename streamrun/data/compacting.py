@@ -10,6 +10,7 @@ from streamrun.data.parallel import in_order
 from streamrun.data.readers.headers import matched
 
 _CODE, _CODES = pa.uint16(), 2**16
+_FEWEST_ROWS, _MOST_BYTES = 2**12, 2**26
 _REPEATS = 8  # the times that a value occurs, on average, in a column worth coding
 
 
@@ -24,21 +25,23 @@ class Compactor:
         self.missing, self.wanted = reading.missing, wanted
         self.top = pa.table(first.slice(0, cells.SAMPLE))
         has_points = reading.decimal == "." or (not reading.decimal and not cells.shows_commas(self.top))
-        self.parsed: list[str] = []
+        self.parsed: set[str] = set()
         self.coded: set[str] = set()
         for name, column in self._named(first):
             if not cells.is_text(column.type):
                 continue
             if has_points and name in numeric and self._are_plain(column):
-                self.parsed.append(name)
+                self.parsed.add(name)
             elif _REPEATS * len(column.unique()) <= len(column):
                 self.coded.add(name)
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if not self.parsed and not self.coded:
             return iter(batches)
-        short = (batch.slice(start, _CODES) for batch in batches for start in range(0, len(batch) or 1, _CODES))
-        return in_order(self._compact, short)
+        long = _joined(batches)
+        return in_order(
+            self._compact, (b.slice(start, _CODES) for b in long for start in range(0, len(b) or 1, _CODES))
+        )
 
     def _compact(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = []
@@ -67,3 +70,15 @@ class Compactor:
         except NotPlain:
             return False
         return True
+
+
+def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A wide table comes a few rows at a time, and each column of each batch costs several calls."""
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        if (rows := rows + len(batch)) >= _FEWEST_ROWS or (size := size + batch.get_total_buffer_size()) >= _MOST_BYTES:
+            yield pa.concat_batches(waiting) if waiting[1:] else batch
+            waiting, rows, size = [], 0, 0
+    if waiting:
+        yield pa.concat_batches(waiting)

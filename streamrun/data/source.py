@@ -72,7 +72,7 @@ class Source:
             tables[column] = joined(list(read), named, getattr(self.reading.reader, "omits_missing", False))
         stored = tables[None] if None in tables else self._aligned(tables)
         self._top = pa.ipc.open_stream(pa.py_buffer(parts["top"])).read_all() if "top" in parts else stored
-        return Table(stored, facts["parsed"], partial(self._load, [], []))
+        return Table(stored, set(facts["parsed"]), partial(self._load, [], []))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -135,7 +135,7 @@ class Source:
         counted = getattr(self.reading.reader, "notes", {})
         return {
             "offsets": offsets,
-            "parsed": compactor.parsed if compactor else [],
+            "parsed": sorted(compactor.parsed) if compactor else [],
             "notes": [f"{count:,} {what}." for what, count in counted.items() if count],
             "separator": getattr(self.reading.reader, "found_separator", None),
         }
@@ -154,7 +154,7 @@ class Source:
                     continue
                 batches = itertools.chain([first], batches)
                 if self.is_large:
-                    compactor = compactor or Compactor(first, self.reading, self.wanted, numeric)
+                    compactor = compactor or Compactor(first, self.reading, self.wanted, set(numeric))
                     batches = compactor(batches)
                 with pa.ipc.new_stream(stream, (first := next(batches)).schema) as writer:
                     for batch in itertools.chain([first], batches):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamrun.data import source
+from streamrun.data import compacting, source
 from streamrun.data.readers import decoding
 from streamrun.data.table import Table
 from streamrun.errors import Mistake
@@ -22,6 +22,7 @@ def both(project, monkeypatch):
 
     def compare(function):
         monkeypatch.setattr(decoding, "BLOCK", 1500)
+        monkeypatch.setattr(compacting, "_FEWEST_ROWS", 70)
         small = function()
         with monkeypatch.context() as patch:
             patch.setattr(source, "LARGE_BYTES", 0)
@@ -40,7 +41,7 @@ def large_table(project, monkeypatch, **options):
 
 def test_only_columns_whose_text_nothing_needs_are_parsed(project, monkeypatch):
     table = large_table(project, monkeypatch, streams=["b"])
-    assert table.parsed == ["a"] and table.stored.schema.field("a").type == pa.float64()
+    assert table.parsed == {"a"} and table.stored.schema.field("a").type == pa.float64()
     assert [f.name for f in table.stored.schema if pa.types.is_dictionary(f.type)] == ["colour", "kind"]
     assert set(table.schema.types) == {pa.string()}
 

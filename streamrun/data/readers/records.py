@@ -17,6 +17,8 @@ WHITE_SPACE = " "
 LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
 QUOTE_ADVICE = "If quotes are ordinary text in this file, set 'quote: none'."
 
+_NARROW = 100  # columns. With more, a block has too few rows to be worth a call for each.
+
 
 class BadRecord(Exception):
     def __init__(self, offset: int, message: str) -> None:
@@ -97,9 +99,8 @@ class Splitter:
             return pa.record_batch([pc.list_element(cells, index) for index in range(len(names))], names)
         unpad_first = self.padded and self.quote and self.quote in text
         content = (self._unpadded(text) if unpad_first else text).encode()
-        if not (self.quote and self.quote in text) and (
-            columns := _unquoted_cells(content, self.separator, len(names))
-        ):
+        is_plain = len(names) <= _NARROW and not (self.quote and self.quote in text)
+        if is_plain and (columns := _unquoted_cells(content, self.separator, len(names))):
             return pa.record_batch([pc.ascii_ltrim(cells, " ") if self.padded else cells for cells in columns], names)
         import pyarrow.csv
 
