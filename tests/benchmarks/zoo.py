@@ -1,4 +1,4 @@
-"""Every config and example that trains, as a whole command with an empty cache: its time, and its test score."""
+"""Every config and example that trains, as a whole command with an empty cache: its times, and its test score."""
 
 import json
 import os
@@ -45,11 +45,25 @@ def run(bench):
         overrides = [f"parameters.data_dir={data}"] * (file.is_relative_to(ROOT) and "builtin:" not in file.read_text())
         os.environ["STREAMRUN_CACHE"] = str(bench.fresh("cache"))
         seconds = bench.streamrun("train", file, *overrides, "--run-dir", folder := bench.fresh()).seconds
-        scores = json.loads((folder / "run.json").read_text())["scores"]["test"]
+        record = json.loads((folder / "run.json").read_text())
+        scores = record["scores"]["test"]
         named = bounds or [key for key in scores if "loss" not in key]
         missed = any(scores[key] < bound if bound > 0 else scores[key] > -bound for key, bound in bounds.items())
         shown = ", ".join(f"{key} {scores[key]:.4g}" for key in named)
         bench.report(f"{name}: {shown}{' (score MISSED)' * missed}", seconds, at_most=300)
+        os.environ["STREAMRUN_CACHE"] = str(bench.fresh("cache"))
+        small = bench.streamrun("train", file, *overrides, *a_hundredth(record), "--run-dir", bench.fresh())
+        bench.report(f"{name}: a hundredth of the rows", small.seconds)
+
+
+def a_hundredth(record):
+    """So few rows may lack a class."""
+    for name, dataset in record["data"].items():
+        for split, found in dataset["splits"].items():
+            yield f"data.{name}.{split}.limit={-(-found['rows'] // 100)}"
+    for name, entry in record["config"]["pipeline"].items():
+        if entry.get("type") == "labels":
+            yield f"pipeline.{name}.unknown=wrong"
 
 
 def image_folder(bench):
