@@ -93,6 +93,12 @@ def decimal_mark(chunks: Iterable[pa.Array], neighbours: pa.Table, unshown: str 
     return "." if len(points) else None if holds(own, ",") else unshown
 
 
+def are_plain(text: pa.Array) -> bool:
+    """Without commas and units, whose meaning depends on the rest of the column."""
+    codes = np.frombuffer(text_bytes(text), np.int8)  # signed, so that bytes beyond ASCII are small too
+    return codes.min(initial=127) > ord(",") or not holds(text, f",%{_CURRENCIES}")
+
+
 def shows_commas(table: pa.Table) -> bool:
     """Whether any column of numbers begins with decimal commas."""
     return len(_evidence(_first_numbers(table))[1]) > 0

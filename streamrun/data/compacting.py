@@ -19,7 +19,10 @@ class NotPlain(Exception):
 
 
 class Compactor:
-    """The first batch decides for all, by the names that the config uses. Only `numeric` columns lose their text."""
+    """The first batch decides for all, by the names that the config uses. Only `numeric` columns lose their text.
+
+    A batch that is too short to show the decimal mark leaves everything as it is.
+    """
 
     def __init__(self, first: pa.RecordBatch, reading: Reading, wanted: Sequence[str], numeric: Container[str]) -> None:
         self.missing, self.wanted = reading.missing, wanted
@@ -27,7 +30,7 @@ class Compactor:
         has_points = reading.decimal == "." or (not reading.decimal and not cells.shows_commas(self.top))
         self.parsed: set[str] = set()
         self.coded: set[str] = set()
-        for name, column in self._named(first):
+        for name, column in self._named(first) if len(self.top) == cells.SAMPLE else ():
             if not cells.is_text(column.type):
                 continue
             if has_points and name in numeric and self._are_plain(column):
@@ -38,9 +41,8 @@ class Compactor:
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if not self.parsed and not self.coded:
             return iter(batches)
-        long = _joined(batches)
         return in_order(
-            self._compact, (b.slice(start, _CODES) for b in long for start in range(0, len(b) or 1, _CODES))
+            self._compact, (b.slice(start, _CODES) for b in batches for start in range(0, len(b) or 1, _CODES))
         )
 
     def _compact(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -57,7 +59,7 @@ class Compactor:
         return zip(matched(batch.schema.names, self.wanted), batch.columns, strict=True)
 
     def _numbers(self, column: pa.Array) -> pa.Array:
-        if not cells.is_text(column.type) or cells.holds(column.cast(pa.string()), ","):
+        if not cells.is_text(column.type) or not cells.are_plain(column.cast(pa.string())):
             raise NotPlain
         try:
             return pa.array(cells.as_numbers(column, self.missing))
@@ -72,7 +74,7 @@ class Compactor:
         return True
 
 
-def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def lengthened(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """A wide table comes a few rows at a time, and each column of each batch costs several calls."""
     waiting, rows, size = [], 0, 0
     for batch in batches:

@@ -121,8 +121,9 @@ class ImageFiles:
             return np.empty(0, int)
         name, rows = column.parts[0]
         if (key := (id(rows.source), name)) not in self._repeated:
-            counts = pa.chunked_array(rows.source.table.chunks(name)).value_counts()
-            self._repeated[key] = counts.field(0).filter(pc.greater(counts.field(1), 1))
+            each = (chunk.value_counts() for chunk in rows.source.table.chunks(name))
+            twice_at_most = [cells for counts in each for cells in (counts.field(0), _repeated(counts))]
+            self._repeated[key] = _repeated(pa.chunked_array(twice_at_most).value_counts())
         return np.flatnonzero(pc.is_in(column.raw(), self._repeated[key]).to_numpy(zero_copy_only=False))
 
     def _shelve(self, file: File, pixels: np.ndarray) -> None:
@@ -134,3 +135,7 @@ class ImageFiles:
         assert self._shelf
         self._shelf.seek(self._shelved[file])
         return np.load(self._shelf)
+
+
+def _repeated(counts: pa.StructArray) -> pa.Array:
+    return counts.field(0).filter(pc.greater(counts.field(1), 1))

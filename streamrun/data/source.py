@@ -17,7 +17,7 @@ from streamrun.config.tree import STANDARD_INPUT, shown
 from streamrun.data import cells, progress
 from streamrun.data.bundles import LARGE_BYTES, Open, bundle
 from streamrun.data.cache import key_of
-from streamrun.data.compacting import Compactor, NotPlain
+from streamrun.data.compacting import Compactor, NotPlain, lengthened
 from streamrun.data.declaration import Reading
 from streamrun.data.files import expand, is_pattern, is_stream, spooled
 from streamrun.data.fingerprints import fingerprint, fingerprint_options, marks_of
@@ -129,7 +129,7 @@ class Source:
             offsets, compactor = self._write(stream, [])
         if self.is_large and marks_of(map(os.stat, self._all)) != self._as_found:
             raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
-        if compactor:
+        if compactor and (compactor.parsed or compactor.coded):
             with pa.ipc.new_stream(open_part("top"), compactor.top.schema) as writer:
                 writer.write_table(compactor.top)
         counted = getattr(self.reading.reader, "notes", {})
@@ -146,7 +146,7 @@ class Source:
         title = f"Reading {shown(self._all[0])}{f' and {len(self._all) - 1:,} more' * bool(self._all[1:])}"
         with progress.task(title, len(self._all) if self._all[1:] else None, shown=self.is_large) as advance:
             for file in self._all:
-                first = next(batches := self._read(file), None)
+                first = next(batches := lengthened(self._read(file)) if self.is_large else self._read(file), None)
                 offsets.append(None if first is None else stream.tell())
                 if first is None:  # jobs that write shards often leave some with only a header
                     if not file.stat().st_size:

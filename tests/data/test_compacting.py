@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamrun.data import compacting, source
+from streamrun.data import cells, compacting, source
 from streamrun.data.readers import decoding
 from streamrun.data.table import Table
 from streamrun.errors import Mistake
@@ -14,6 +14,11 @@ from streamrun.runs.setup import prepare
 from tests.support import table_text
 
 TRAIN = "features,target,colour", "--split", "train"
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(cells, "SAMPLE", 50)
 
 
 @pytest.fixture
@@ -84,6 +89,23 @@ def test_a_parsed_neighbour_still_shows_its_decimal_point(project, both):
     assert all(row["features"][1] == 999.5 + row["features"][0] for row in found)
 
 
+def test_a_short_first_file_does_not_settle_the_decimal_mark(project, both):
+    project.write("one.csv", "a;b;colour;kind\n" + "1.000;7;red;no\n" * 10)
+    project.write("two.csv", "a;b;colour;kind\n" + "2.980;1.234,5;red;yes\n" * 90)
+    options = "data.table.train=[one.csv,two.csv]", "pipeline.features.standardize=false"
+    assert {row["features"][0] for row in both(lambda: project.streams("config.yaml", *TRAIN, *options))} == {
+        1000,
+        2980,
+    }
+
+
+def test_a_unit_may_not_change_between_files(project, both):
+    for name, cell in ("one", "5%"), ("two", "5"):
+        project.write(f"{name}.csv", "a,b,colour,kind\n" + f"{cell},1,red,no\n" * 60)
+    files = "data.table.train=[one.csv,two.csv]"
+    assert "one unit" in both(lambda: project.refused("validate", "config.yaml", files).splitlines()[-1])
+
+
 def test_a_category_of_held_out_rows_is_not_fitted(project, both):
     project.write("table.csv", table_text(300) + "1,1,held,no,1\n")
     splits = "data.table.validation=null", "data.table.test=null", "data.table.train.rows=0:300"
@@ -95,16 +117,19 @@ def test_files_whose_columns_differ_in_order_and_type(project, both):
     project.write("one.jsonl", "".join(lines))
     project.write("two.jsonl", '{"b": "1", "colour": 7, "kind": "no"}\n' * 50)
     project.write("three.jsonl", '{"a": 1.5, "b": "1", "colour": "red", "kind": "no"}\n' * 50)
+    project.write("four.jsonl", '{"a": "1", "b": "1", "colour": ["red"], "kind": "no"}\n')
+    refused = "validate", "config.yaml", "data.table.train=[one.jsonl,four.jsonl]"
+    assert "and string in" in both(lambda: project.refused(*refused).splitlines()[-1])
     for files in ("[one.jsonl,two.jsonl]", "[one.jsonl,three.jsonl]", "[three.jsonl,one.jsonl]"):
         assert len(both(lambda files=files: project.streams("config.yaml", *TRAIN, f"data.table.train={files}"))) == 60
 
 
 @given(st.lists(st.lists(st.sampled_from(["a", "b", "", None])), min_size=1), st.data())
 def test_rows_come_in_the_order_that_is_asked_for(chunks, data):
-    cells = [cell for chunk in chunks for cell in chunk]
-    rows = data.draw(st.lists(st.integers(0, len(cells) - 1))) if cells else []
+    texts = [cell for chunk in chunks for cell in chunk]
+    rows = data.draw(st.lists(st.integers(0, len(texts) - 1))) if texts else []
     arrays = [pa.array(chunk, pa.string()) for chunk in chunks]
     coded = [array.dictionary_encode() for array in arrays]
     table = Table(pa.table({"plain": pa.chunked_array(arrays), "coded": pa.chunked_array(coded)}))
     for column in table.column_names:
-        assert table.take(column, np.array(rows, int)).to_pylist() == [cells[row] for row in rows]
+        assert table.take(column, np.array(rows, int)).to_pylist() == [texts[row] for row in rows]
