@@ -20,7 +20,7 @@ _THIS_PROCESS = secrets.token_hex()
 
 def code_version(target: object) -> str:
     """Covers streamrun and its libraries and, for a class or function from elsewhere, the modules around its own."""
-    owners = [owner for owner in getattr(target, "__mro__", [target]) if is_foreign(owner)]
+    owners = [owner for owner in getattr(target, "__mro__", [target]) if _is_foreign(owner)]
     members = (member for owner in owners for member in (owner, *getattr(owner, "__dict__", {}).values()))
     functions = (inspect.unwrap(member) for member in members if callable(member))
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
@@ -41,7 +41,7 @@ def _own_version() -> str:
     return key_of(sys.version, libraries, fingerprint_all(_modules(Path(streamrun.__file__).parent)))
 
 
-def is_foreign(owner: object) -> bool:
+def _is_foreign(owner: object) -> bool:
     package = str(getattr(owner, "__module__", "")).partition(".")[0]
     return package not in ("streamrun", "torch", "builtins", "abc", "typing")
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from streamrun.config.training import Training
-from streamrun.data.versions import is_foreign
 from streamrun.engine.machine import work
 from streamrun.graph import kernels
 from streamrun.graph.program import Program
@@ -25,9 +24,12 @@ _BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def suits(program: Program, training: Training) -> bool:
-    """Code from elsewhere may keep state in Python, which a replay would freeze. Sequences have too many layouts."""
+    """Only built-in components, whose replays are tested. Sequences have too many layouts.
+
+    Other code may keep state in Python, and a few of torch's own functions differ while they are recorded.
+    """
     nodes, specs = program.nodes, program.graph.specs
-    is_known = not any(is_foreign(node.declaration.target) for node in nodes)
+    is_known = all(str(getattr(n.declaration.target, "__module__", "")).startswith("streamrun.") for n in nodes)
     is_regular = not program.blocker() and not any(specs[s].is_sequence for node in nodes for s in node.sources)
     rows = max(32, training.rows_per_batch * training.accumulate)  # gradients take their room however few there are
     return kernels.PRIVATE and is_known and is_regular and work(nodes, rows) <= MOST_WORK

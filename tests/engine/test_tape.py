@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from streamrun.engine import tape
+from streamrun.engine.capture import Replayer
 from streamrun.engine.tape import TapeRecorder
 from streamrun.runs import checkpoints
 from tests.engine.test_capture import RECIPES
@@ -13,7 +14,6 @@ MORE_RECIPES = {
     "wide dropout": ["pipeline.logits={hidden: [512, 512], dropout: 0.3, activation: gelu, norm: layer}"],
     "line search": ["training.optimizer={type: lbfgs, max_iter: 3}"],
     "bf16": ["training.precision=bf16"],
-    "torch's own": ["pipeline.x={type: torch.nn.PReLU, inputs: features}", "pipeline.logits.inputs=x"],
 }
 COUNTING = """
 import torch
@@ -56,21 +56,23 @@ def test_a_users_component_runs_on_every_step(project, replays):
     assert not replays
 
 
-@pytest.mark.parametrize(
-    ("extra", "said"),
-    [
-        (["pipeline.x={type: torch.log, inputs: only_a}"], "'x' gave NaN or infinity on row 100 "),
-        (["pipeline.x={type: torch.bernoulli, inputs: only_a}"], "an error in 'x'"),
-    ],
-)
-def test_a_failure_in_a_replay_names_its_component(project, replays, extra, said):
-    config, rows = project.classifier(), (line.split(",", 1)[1] for line in table_text(112).splitlines()[1:])
-    cells = (f"{-1 if number == 100 else 0.5},{row}\n" for number, row in enumerate(rows))
-    project.write("table.csv", "a,b,colour,kind,amount\n" + "".join(cells))
-    overrides = [*extra, "pipeline.logits.inputs=x", "training.shuffle=false"]
-    overrides += ["pipeline.only_a={type: tabular, inputs: {numeric: a}, standardize: false}"]
+def test_a_replay_that_overflows_is_traced_to_its_row(project, replays):
+    config = project.classifier()
+    project.write("table.csv", table_text() + "3e38,1,red,yes,1\n" + table_text(11).partition("\n")[2])
+    overrides = ["pipeline.features.standardize=false", "training.shuffle=false", "training.optimizer.lr=1"]
     message = project.run("train", config, *overrides, "data.table={validation: null, test: null}", status=1).stderr
-    assert replays and "Step 7" in message and said in message
+    assert replays and "Step 7: 'logits' gave NaN or infinity on row 100 " in message
+
+
+def test_a_replay_that_fails_is_run_again_for_its_traceback():
+    def looked_up(fed):
+        return torch.zeros(3).index_select(0, fed[0][1][0])
+
+    replayer = Replayer(looked_up, torch.device("cpu"), TapeRecorder(), print)
+    replayer([("layout", [torch.tensor([2])])])
+    with pytest.raises(IndexError) as raised:
+        replayer([("layout", [torch.tensor([3])])])
+    assert raised.traceback[-1].name == "looked_up"
 
 
 def reshaped_in_place(x):
