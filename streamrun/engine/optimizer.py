@@ -117,7 +117,9 @@ class Optimizer:
 
     def _attach(self, gradients: Gradients) -> None:
         for weight, gradient in zip(self.weights, gradients, strict=True):
-            weight.grad = gradient.to_sparse(1) if self.sparse and gradient is not None else gradient
+            weight.grad = (
+                gradient.to_sparse(min(1, gradient.ndim)) if self.sparse and gradient is not None else gradient
+            )
 
     @contextmanager
     def _current_rates(self) -> Iterator[None]:
