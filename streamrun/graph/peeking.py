@@ -10,9 +10,10 @@ from streamrun.graph.declaration import ENCODER, MODEL
 from streamrun.graph.dry_run import random_state_kept
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
+from streamrun.graph.spec import Spec
 from streamrun.graph.values import Padded
 
-_FEWEST_STEPS = 8  # that must agree before a target counts as an input moved on by one
+_FEWEST_STEPS, _FEWEST_WORDS = 16, 4  # fewer could agree by chance
 
 
 def refuse_peeking(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None:
@@ -24,7 +25,7 @@ def refuse_peeking(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None
         return
     for name in (node.name for node in nodes if node.role == ENCODER):
         tokens, vocabulary = samples[name], graph.specs[name].vocabulary
-        if not vocabulary or vocabulary != graph.specs[target].vocabulary or not _follows(samples[target], tokens):
+        if not vocabulary or not _is_ahead(*(_words(samples[s], graph.specs[s]) for s in (target, name))):
             continue
         other = torch.cat([tokens.values[:, :1], (tokens.values[:, 1:] + 1) % len(vocabulary)], 1)
         before, after = (_run(models, {**samples, name: Padded(ids, tokens.lengths)}) for ids in (tokens.values, other))
@@ -34,13 +35,27 @@ def refuse_peeking(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None
             raise Mistake(culprit.problem(f"{message} A transformer needs 'causal: true', and an rnn one direction."))
 
 
-def _follows(target: Any, tokens: Any) -> bool:
-    if not (isinstance(target, Padded) and isinstance(tokens, Padded) and target.values.shape == tokens.values.shape):
-        return False
-    later = tokens.mask[:, 1:]
-    ahead = tokens.values[:, 1:][later]
-    is_telling = len(ahead) >= _FEWEST_STEPS and not ahead.equal(tokens.values[:, :-1][later])
-    return is_telling and ahead.equal(target.values[:, :-1][later])
+def _words(value: Any, spec: Spec) -> list[list[str]]:
+    """Each row's tokens, which two vocabularies may number differently."""
+    if not (isinstance(value, Padded) and value.values.ndim == 2 and spec.vocabulary and spec.element != "float"):
+        return []
+    rows = zip(value.values.tolist(), value.lengths.tolist(), strict=True)
+    return [[spec.vocabulary[max(0, number)] for number in row[:length]] for row, length in rows]
+
+
+def _is_ahead(targets: list[list[str]], tokens: list[list[str]]) -> bool:
+    """Whether the targets are the tokens moved on by one step or, after a start token, by two."""
+
+    def agree(shift: int) -> bool:
+        pairs = [
+            pair
+            for ours, theirs in zip(targets, tokens, strict=False)
+            for pair in zip(ours, theirs[shift:], strict=False)
+        ]
+        same = [word for word, other in pairs if word == other]
+        return len(same) >= max(_FEWEST_STEPS, 0.7 * len(pairs)) and len(set(same)) >= _FEWEST_WORDS
+
+    return not agree(0) and (agree(1) or agree(2))
 
 
 @torch.no_grad()
