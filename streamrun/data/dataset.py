@@ -30,6 +30,11 @@ class Rows(NamedTuple):
     def taking(self, which: slice | np.ndarray) -> "Rows":
         return Rows(self.source, self.numbers[which])
 
+    def within(self, file: Path) -> np.ndarray:
+        """Those that one file holds, counted from its first."""
+        span = np.array(self.source.spans[file], self.numbers.dtype)
+        return self.numbers[slice(*np.searchsorted(self.numbers, span))] - span[0]
+
     def digest(self) -> str:
         """Equal for the same rows of files with the same content, wherever they lie."""
         return key_of(list(self.source.fingerprints.values()), self._numbers_digest())
@@ -115,7 +120,7 @@ def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:
                 raise Mistake(f"{shown(path)} lies inside {shown(parent)}, so {other} and {name} would share its rows.")
     for path in sorted(mine.keys() & known.keys()):
         file, same = mine[path], known[path]
-        if not (count := len(np.intersect1d(_within(rows, file), _within(others, same), assume_unique=True))):
+        if not (count := len(np.intersect1d(rows.within(file), others.within(same), assume_unique=True))):
             continue
         patterns = source.globbed.get(file), theirs.globbed.get(same)
         if patterns[0] != patterns[1]:
@@ -123,8 +128,3 @@ def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:
             raise Mistake(f"{shown(file)} is in both {other} and {name}, since {pattern} matches it. Narrow the glob.")
         if source.reading.options == theirs.reading.options:
             source.notes.append(f"{count:,} rows of {shown(file)} are in both {other} and {name}.")
-
-
-def _within(rows: Rows, file: Path) -> np.ndarray:
-    start, stop = rows.source.spans[file]
-    return rows.numbers[slice(*np.searchsorted(rows.numbers, [start, stop]))] - start

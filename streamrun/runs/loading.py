@@ -1,12 +1,14 @@
 """`load`: a component's weights from another run, with the fitted state that gives those weights their meaning."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from streamrun.config.tree import from_python
+from streamrun.data.dataset import Dataset
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.declaration import ENCODER, LOSS
 from streamrun.graph.graph import Graph
@@ -15,6 +17,7 @@ from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, column_of
 from streamrun.runs import checkpoints
 from streamrun.runs.directory import RunDirectory
+from streamrun.runs.trained_rows import Entry, seen_rows
 
 Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name
 
@@ -27,7 +30,10 @@ class _Donor:
         self.weights, _ = checkpoints.read(self.directory.existing_checkpoint(checkpoint))
         fitted = json.loads(checkpoints.read_sealed(self.directory.encoders))
         self.encoders, self.outline = fitted["encoders"], fitted["wiring"]
-        self.pipeline = self.directory.read_record()["config"]["pipeline"]
+        self.trained_rows: list[Entry] = fitted["trained_rows"]
+        config = self.directory.read_record()["config"]
+        self.pipeline = config["pipeline"]
+        self.seeds = {name: dataset.get("seed", config["seed"]) for name, dataset in config["data"].items()}
 
     @cached_property
     def weighted(self) -> set[str]:
@@ -54,6 +60,7 @@ class Loads:
         self.outline = {name: node.outline() for name, node in self.nodes.items()}
         self.encoders: dict[str, Mapping[str, Any]] = {}
         self._weights: dict[str, dict[str, Any]] = {}
+        self._guarded: dict[str, _Donor] = {}  # by component, those whose training rows may not be held out
         self._askers: dict[str, Node] = {}  # the component whose `load` brought each encoder
         self.settings: dict[str, Any] = dict(fitted.get("loaded", {})) if fitted else {}
         for name in self.settings.keys() & self.nodes.keys():
@@ -67,6 +74,24 @@ class Loads:
                     if (load.run, load.checkpoint) not in donors:
                         donors[load.run, load.checkpoint] = _Donor(load.run, load.checkpoint)
                     self._add(node, donors[load.run, load.checkpoint], load.component or node.name)
+                    if not load.allow_seen_rows:
+                        self._guarded[node.name] = donors[load.run, load.checkpoint]
+
+    @property
+    def trained_rows(self) -> list[Entry]:
+        return [entry for donor in dict.fromkeys(self._guarded.values()) for entry in donor.trained_rows]
+
+    def refuse_seen_rows(self, graph: Graph, datasets: Iterable[Dataset]) -> None:
+        askers = {donor: graph.nodes[name] for name, donor in self._guarded.items() if name in graph.nodes}
+        for (donor, node), dataset in itertools.product(askers.items(), datasets):
+            if seen := seen_rows(dataset, donor.trained_rows):
+                counts = " and ".join(f"{count:,} {split}" for split, count in seen.items())
+                seeds = " ".join(f"data.{name}.seed={seed}" for name, seed in donor.seeds.items())
+                message = (
+                    f"these weights were trained on {counts} rows of '{dataset.name}'. Hold out what that run did: "
+                    f"its shares come from {seeds}. Where it does no harm, set 'allow_seen_rows: true'."
+                )
+                raise Mistake(node.problem(message, "load"))
 
     def apply(self, graph: Graph, problems: Problems) -> None:
         for name, saved in self.encoders.items():

@@ -22,7 +22,7 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.plugins import Catalog
-from streamrun.runs.lenders import lent_seed, refuse_seen_rows
+from streamrun.runs.lenders import lent_seed
 from streamrun.runs.loading import Loads
 from streamrun.runs.tracking import TrackerChoice, choose_trackers
 
@@ -52,7 +52,7 @@ class Setup:
     components: Catalog
     readers: Catalog
     trackers: list[TrackerChoice]
-    loaded: dict[str, Any]  # the settings that encoders took over from another run
+    loads: Loads
 
     @property
     def splits(self) -> list[str]:
@@ -143,11 +143,10 @@ def prepare(
     problems.raise_any()
     assert optimizer
     if read_data:
-        refuse_seen_rows(experiment, datasets, problems)
-        problems.raise_any()
+        loads.refuse_seen_rows(graph, datasets.values())
     training.threads = training.threads or choose_threads(graph, training)
     training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
-    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads.settings)
+    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads)
 
 
 def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:

@@ -36,6 +36,7 @@ from streamrun.runs.setup import Config, Setup, prepare
 from streamrun.runs.sharing import require_shareable
 from streamrun.runs.signals import Signals, Stop
 from streamrun.runs.tracking import Tracking
+from streamrun.runs.trained_rows import entries_of
 
 
 def train(
@@ -152,7 +153,8 @@ class _Job:
                 self.listener.say(f"{file} has changed since the run began. The run goes on with it as it is now.")
             directory.write(copy, content)
         if not self.last:
-            fitted = setup.graph.fitted() | {"loaded": setup.loaded}
+            trained_rows = [*setup.loads.trained_rows, *entries_of(setup.rows("train").values())]
+            fitted = setup.graph.fitted() | {"loaded": setup.loads.settings, "trained_rows": trained_rows}
             directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(fitted)))
             if frozen := frozen_weights(setup.graph):
                 directory.write(directory.frozen, checkpoints.sealed(checkpoints.pack(frozen, {})))

@@ -1,5 +1,8 @@
 """Features that must also work together."""
 
+import re
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -54,9 +57,13 @@ def test_a_run_that_loads_is_not_tested_on_the_lenders_training_rows(project):
         assert record(run)["data"] == record(lender)["data"]
     seed = record(lender)["config"]["seed"]
     message = project.refused("validate", config, load, other := f"seed={seed + 1}")
-    assert "rows of validation and test" in message and (advice := f"data.table.seed={seed}") in message
+    assert (
+        re.search(r"on \d+ validation and \d+ test rows", message) and (advice := f"data.table.seed={seed}") in message
+    )
     assert record(project.train(config, load, other, advice))["data"] == record(lender)["data"]
-    assert "rows of validation. " in project.refused("validate", config, load, "data.table.folds=3")
+    assert " validation rows" in project.refused("validate", config, load, "data.table.folds=3")
+    project.run("validate", config, load, "data.table.validation=10%", "data.table.test.limit=5")
+    assert project.streams(config, "features", load, other)
     project.run("validate", config, other, f"pipeline.logits.load={{run: {lender}, allow_seen_rows: true}}")
 
 
@@ -65,8 +72,17 @@ def test_a_run_that_loads_is_not_tested_on_the_lenders_training_file(project):
     project.write("other.csv", table_text(seed=1))
     load = f"pipeline.logits.load={project.train(config, *whole)}"
     swapped = "data.table.train=other.csv", "data.table.test=table.csv"
-    assert "rows of test. " in project.refused("validate", config, load, *swapped)
-    project.run("validate", config, load, "data.table.train=other.csv")
+    assert "on 30 test rows" in project.refused("validate", config, load, *swapped, "data.table.test.rows=70:100")
+    second = project.train(config, load, "data.table.train=other.csv")
+    assert "on 100 test rows" in project.refused("validate", config, f"pipeline.logits.load={second}", *swapped)
+
+
+def test_a_run_goes_on_whatever_became_of_its_lender(project):
+    lender = project.train(config := project.classifier())
+    run = project.train(config, f"pipeline.logits.load={lender}")
+    shutil.rmtree(lender)
+    project.run("train", config, "seed=2", "--run-dir", lender)
+    project.run("train", "--resume", run, "training.epochs=3")
 
 
 def test_a_sweep_does_not_rank_scores_on_other_targets(project):
