@@ -20,6 +20,9 @@ MOST_WORK = 5e7  # a larger step is all kernels, and a tape would only hold on t
 _aten = torch.ops.aten
 _UNSET = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _THROUGH_PYTHON = {_aten.lift_fresh, _aten.lift_fresh_copy, _aten.resize_, _aten.resize_as_, _aten.set_}
+# torch's functions of these names take the same arguments, and a microsecond or two less to call.
+_QUICKER = {_aten.sum.dim_IntList, _aten.div.Tensor, _aten.mul.Tensor}
+_QUICKER |= {op.default for op in (_aten.mm, _aten.addmm, _aten.index_select, _aten.clamp, _aten._log_softmax)}
 _BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -76,6 +79,8 @@ def _into(result: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[
         return partial(result.copy_, args[0])
     if op is _aten.relu.default:
         return partial(torch.clamp_min, args[0], 0, out=result)
+    if op in _QUICKER:
+        return partial(getattr(torch, op.overloadpacket.__name__), *args, **kwargs, out=result)
     slots = result if isinstance(result, tuple) else (result,)
     if all(isinstance(slot, Tensor) for slot in slots) and (variant := kernels.out_variant(op)):
         return partial(variant[0], *args, **kwargs, **dict(zip(variant[1], slots, strict=True)))
