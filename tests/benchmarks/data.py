@@ -9,10 +9,12 @@ import subprocess
 import sys
 import time
 
+from tests.benchmarks.training import ROUNDS
 from tests.support import ROOT
 
 SCALE = float(os.environ.get("STREAMRUN_BENCHMARK_SCALE", "1"))
 MEMORY_MB = 1500
+ENGINES = "c", "pyarrow"
 NUMBERS, CATEGORIES = [f"n{i}" for i in range(10)], [f"c{i}" for i in range(4)]
 WIDE = [f"n{i}" for i in range(30)]
 
@@ -76,8 +78,13 @@ def first_batch(bench, folder):
     file = write_csv(folder / "table.csv", 1e9 * SCALE)
     config = write_config(folder / "csv.yaml", file.name, NUMBERS)
     # pandas goes first, so that the file is as old as a user's would be.
-    peers = {engine: bench.python("-c", PANDAS, file, engine) for engine in ("c", "pyarrow")}
-    first, second = bench.python("-c", OURS, config), bench.python("-c", OURS, config, repeats=3)
+    turns = []
+    for _ in range(ROUNDS):
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        turns.append([bench.python("-c", PANDAS, file, engine) for engine in ENGINES])
+        turns[-1] += [bench.python("-c", OURS, config) for _ in ("first", "second")]
+    *theirs, first, second = (sorted(own, key=lambda p: p.seconds)[ROUNDS // 2] for own in zip(*turns, strict=True))
+    peers = dict(zip(ENGINES, theirs, strict=True))
     assert len({tuple(process.stdout.split()[:2]) for process in (first, second, *peers.values())}) == 1
     work = f"{file.stat().st_size / 1e9:.2g} GB of CSV to the first batch"
     for engine, peer in peers.items():

@@ -2,8 +2,9 @@
 
 import json
 import random
+import statistics
 
-from tests.benchmarks.training import steady
+from tests.benchmarks.training import ROUNDS, steady
 from tests.support import SHARED, read_csv
 
 MESSAGES = SHARED / "data/sms-spam/SMSSpamCollection"
@@ -34,12 +35,15 @@ def run(bench):
 
 
 def on_device(bench, device, epochs, transformer_rows):
-    def compare(work, config, peer, file, on_cpu, on_gpu):
+    def turn(config, peer, file):
         settings = f"training.device={device}", f"training.epochs={epochs}"
         bench.streamrun("train", config, *settings, "--run-dir", folder := bench.fresh())
         ours = steady([float(row["seconds"]) for row in read_csv(folder / "metrics.csv") if row["split"] == "train"])
         printed = bench.python("-m", "tests.benchmarks.sequence_peers", peer, file, epochs, device).stdout
-        theirs = steady(json.loads(printed.splitlines()[-1]))
+        return ours, steady(json.loads(printed.splitlines()[-1]))
+
+    def compare(work, config, peer, file, on_cpu, on_gpu):
+        ours, theirs = map(statistics.median, zip(*(turn(config, peer, file) for _ in range(ROUNDS)), strict=True))
         bench.compare(f"{work}, {device}: an epoch", ours, "Lightning", theirs, on_cpu if device == "cpu" else on_gpu)
 
     example = SHARED / "examples/sms.yaml"

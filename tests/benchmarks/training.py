@@ -37,7 +37,7 @@ def compare(bench, name, device):
         for what, value in ("scoring", scoring), ("seconds", process.seconds), ("memory", process.peak_mb):
             found[who, what].append(value)
 
-    for _ in range(1 if "convnet" in name and not gpu else ROUNDS):
+    for _ in range(ROUNDS):
         os.environ["STREAMRUN_CACHE"] = str(bench.fresh("cache"))
         config, folder = SHARED / f"examples/{name}.yaml", bench.fresh()
         process = bench.streamrun("train", config, f"training.device={device}", "--run-dir", folder)
