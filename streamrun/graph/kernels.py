@@ -1,6 +1,7 @@
 """The only calls into torch's private parts. Each has a public way that it is tested against, and falls back to."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +19,9 @@ PRIVATE = (
     and hasattr(torch.utils, "_python_dispatch")
 )
 ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-ONEDNN_PRODUCTS = 4e6  # a smaller matrix product gains less than the call costs
+# On AMD's processors oneDNN is up to twice as fast as torch's usual library, and on Intel's a fifth slower.
+_IS_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+ONEDNN_PRODUCTS = 4e6 if _IS_AMD else math.inf  # a smaller matrix product gains less than the call costs
 
 
 def without_compiler(optimizer: type) -> type:
@@ -56,7 +59,7 @@ def gradients(totals: list[Tensor], seeds: list[Tensor], weights: tuple[Tensor, 
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`. Large float32 products go to oneDNN, which on AMD processors is twice as fast."""
+    """`torch.nn.functional.linear`. Large float32 products go to oneDNN where that is faster."""
     is_large = x.numel() * weight.shape[0] >= ONEDNN_PRODUCTS and min(weight.shape) >= 32
     if (
         is_large
