@@ -1,7 +1,6 @@
 """The only calls into torch's private parts. Each has a public way that it is tested against, and falls back to."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,8 +19,8 @@ PRIVATE = (
 )
 ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # On AMD's processors oneDNN is up to twice as fast as torch's usual library, and on Intel's a fifth slower.
-_IS_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-ONEDNN_PRODUCTS = 4e6 if _IS_AMD else math.inf  # a smaller matrix product gains less than the call costs
+IS_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+ONEDNN_PRODUCTS = 4e6  # a smaller matrix product gains less than the call costs
 
 
 def without_compiler(optimizer: type) -> type:
@@ -65,6 +64,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         is_large
         and PRIVATE
         and ONEDNN
+        and IS_AMD
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")

@@ -48,7 +48,7 @@ def test_a_vector_is_repeated_beside_a_sequence():
 
 @pytest.mark.parametrize("shape", [(64, 784), (8, 64, 100)])
 def test_the_fast_matrix_product_equals_torchs(shape, monkeypatch):
-    monkeypatch.setattr(kernels, "ONEDNN_PRODUCTS", 0)  # on any processor
+    monkeypatch.setattr(kernels, "IS_AMD", True)
     inputs = [torch.randn(size, requires_grad=True) for size in (shape, (128, shape[-1]), (128,))]
     fast, plain = kernels.linear(*inputs), torch.nn.functional.linear(*inputs)
     assert not kernels.ONEDNN or type(
