@@ -338,7 +338,8 @@ def test_frozen_sequences_train_the_same(project, monkeypatch):
 )
 def test_nothing_after_a_step_that_may_change_is_computed_once(project, step):
     config, _ = project.classifier(), project.write("parts.py", PARTS)
-    said = project.run(
-        "validate", config, *FROZEN, "pipeline.x.inputs=y", f"pipeline.y={{type: {step}, inputs: features}}"
-    )
-    assert "is frozen" not in said.stdout
+    overrides = [*FROZEN, "pipeline.x.inputs=y", "training.epochs=1"]
+    fixed = project.train(config, *overrides, "pipeline.y={type: parts.doubled, inputs: features}")
+    changing = project.train(config, *overrides, f"pipeline.y={{type: {step}, inputs: features}}")
+    assert "'x' is frozen" in (fixed / "run.log").read_text()
+    assert "is frozen" not in (changing / "run.log").read_text()
