@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from streamrun.errors import Failure as Failure
     from streamrun.errors import Interrupted as Interrupted
     from streamrun.graph import *  # noqa: F403
-    from streamrun.runs.listener import Listener as Listener
+    from streamrun.jobs.listener import Listener as Listener
     from streamrun.trackers import RunInfo as RunInfo
     from streamrun.trackers import Tracker as Tracker
 else:
@@ -20,7 +20,7 @@ else:
         **dict.fromkeys(("Run", "load", "train"), "api"),
         **dict.fromkeys(("Failure", "Interrupted", "Mistake"), "errors"),
         **dict.fromkeys(("RunInfo", "Tracker"), "trackers"),
-        "Listener": "runs.listener",
+        "Listener": "jobs.listener",
     }
 
     def __getattr__(name: str) -> Any:

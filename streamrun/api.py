@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from streamrun.config.layers import Overrides
 from streamrun.data.dataset import Rows
-from streamrun.data.given import GivenSource
+from streamrun.data.in_memory import GivenSource
 from streamrun.errors import Mistake
-from streamrun.runs import training
-from streamrun.runs.comparison import Summary, read_log
-from streamrun.runs.directory import RunDirectory
-from streamrun.runs.listener import Listener
-from streamrun.runs.streaming import Streaming
-from streamrun.runs.sweep.ledger import latest_runs
+from streamrun.jobs import train as train_job
+from streamrun.jobs.listener import Listener
+from streamrun.jobs.predict import Streaming
+from streamrun.rundir.directory import RunDirectory
+from streamrun.rundir.summary import Summary, read_log
+from streamrun.tools.sweep.ledger import latest_runs
 
 Pathlike = str | os.PathLike[str]
 
@@ -116,7 +116,7 @@ def train(
     """
     source = config if isinstance(config, Mapping) else Path(config)
     folder = None if run_dir is None else Path(run_dir)
-    return Run(training.train(source, _listed(overrides), folder, listener or _Logged(logging.INFO)).directory.path)
+    return Run(train_job.train(source, _listed(overrides), folder, listener or _Logged(logging.INFO)).directory.path)
 
 
 def load(run: Pathlike | None = None, overrides: Overrides = ()) -> Run:

@@ -2,10 +2,14 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+
+STANDARD_INPUT = "standard input"  # the name of the temporary file that holds it
 
 
 class Problem(NamedTuple):
@@ -94,3 +98,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise Mistake(
             f"this needs {error.name}, which is not installed. In streamrun's folder, run: pip install '.[{extra}]'"
         ) from None
+
+
+def shown(path: Path) -> str:
+    """A path as messages give it: relative where it lies under the working directory."""
+    if os.path.basename(path) == STANDARD_INPUT:
+        return STANDARD_INPUT
+    absolute = Path(os.path.abspath(path))
+    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)

@@ -26,7 +26,7 @@ class Catalog:
 
     @cached_property
     def built_in(self) -> dict[str, Any]:
-        found = pkgutil.iter_modules(importlib.import_module(self.package).__path__, f"{self.package}.")
+        found = pkgutil.walk_packages(importlib.import_module(self.package).__path__, f"{self.package}.")
         modules = [importlib.import_module(module.name) for module in found]
         return {
             _snake_case(name): getattr(module, name) for module in modules for name in getattr(module, "__all__", ())

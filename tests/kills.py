@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from streamrun.runs import checkpoints
+from streamrun.rundir import checkpoints
 from tests.processes import Command, record, remains, until
 from tests.support import SHARED
 

@@ -11,7 +11,7 @@ import time
 from multiprocessing import forkserver
 from pathlib import Path
 
-from streamrun.runs import checkpoints
+from streamrun.rundir import checkpoints
 from tests.support import ROOT, read_csv
 
 _CONTEXT = multiprocessing.get_context("forkserver")

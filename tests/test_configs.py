@@ -5,7 +5,7 @@ from PIL import Image
 
 from streamrun.graph.declaration import ENCODER, LOSS
 from streamrun.graph.wiring import column_of
-from streamrun.runs.setup import prepare
+from streamrun.jobs.build import prepare
 from streamrun.testing import check_golden
 from tests.support import ROOT
 

@@ -6,6 +6,6 @@ load_libraries()
 
 import streamrun.cli.commands.train  # noqa: E402
 import streamrun.cli.main  # noqa: E402, F401
-from streamrun.runs.setup import component_catalog, reader_catalog  # noqa: E402
+from streamrun.jobs.build import component_catalog, reader_catalog  # noqa: E402
 
 assert component_catalog().names() and reader_catalog().names()

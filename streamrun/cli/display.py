@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamrun.cli.shared import printable
-from streamrun.runs.listener import Listener
+from streamrun.jobs.listener import Listener
 
 if TYPE_CHECKING:
-    from streamrun.engine.loop import Progress
+    from streamrun.engine.trainer import Progress
 
 QUIET_SECONDS = 30
 

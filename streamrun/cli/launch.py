@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from streamrun.engine.distributed import Ranks
 from streamrun.engine.neighbours import Neighbours
-from streamrun.engine.ranks import Ranks
 from streamrun.errors import Failure, Interrupted, Mistake
 
 _PARTING_SECONDS = 2

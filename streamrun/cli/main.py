@@ -14,8 +14,8 @@ import streamrun
 from streamrun.cli import commands
 from streamrun.cli.shared import printable
 from streamrun.cli.waiting import watcher
-from streamrun.data.progress import watched_by
 from streamrun.errors import Failure, Interrupted, Mistake, suggest
+from streamrun.files.progress import watched_by
 
 
 class _Commands(click.Group):

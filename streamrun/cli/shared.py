@@ -37,7 +37,7 @@ def load_libraries() -> None:
             pyarrow.array([0])
         finally:
             del sys.meta_path[0]
-        import streamrun.runs.training  # noqa: F401
+        import streamrun.jobs.train  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import click
 
 from streamrun.cli.shared import printable
-from streamrun.data.progress import Advance
+from streamrun.files.progress import Advance
 
 
 @contextmanager

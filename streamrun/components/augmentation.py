@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import grid_sample
 
-from streamrun.components.images import Sides, height_and_width
+from streamrun.components.encoders.images import Sides, height_and_width
 from streamrun.graph import MISSING, Images, Mistake, NonNegative, Port, Probability, Spec
 
 __all__ = ["Augment"]

@@ -5,9 +5,9 @@ from typing import Literal
 import pyarrow as pa
 from torch import nn
 
-from streamrun.data.arrow import as_sequences
 from streamrun.data.tokenising import joined
 from streamrun.errors import import_extra
+from streamrun.formats.arrow import as_sequences
 from streamrun.graph import Gathered, Mistake, Padded, Spec, Tokens
 
 __all__ = ["BLEU"]

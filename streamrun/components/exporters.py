@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from streamrun.data import writers
+from streamrun.formats import writers
 from streamrun.graph import Count, Mistake, OneOrMore, Streams
 
 __all__ = ["Export", "View"]

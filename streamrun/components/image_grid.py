@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamrun.components.exporters import Splits
-from streamrun.data.arrow import leaves
-from streamrun.data.atomic import replacing
+from streamrun.files.atomic import replacing
+from streamrun.formats.arrow import leaves
 from streamrun.graph import Count, Mistake, Spec, Streams
 
 __all__ = ["ImageGrid"]

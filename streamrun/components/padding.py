@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from streamrun.data.arrow import leaves
 from streamrun.data.dense import layout, spread
+from streamrun.formats.arrow import leaves
 from streamrun.graph import Column, Count, Mistake, OneOrMore, Padded, Port, Ragged, Spec
 
 __all__ = ["Pad"]

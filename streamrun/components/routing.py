@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.spellings import Lookalikes, Lookup, loose, merged
+from streamrun.components.encoders.spellings import Lookalikes, Lookup, loose, merged
 from streamrun.errors import suggest
 from streamrun.graph import MISSING, UNKNOWN, Column, Mistake, OneOrMore, Padded, Partial, Port, Spec
 from streamrun.graph.routing import padded_to

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from streamrun.components import layers
+from streamrun.components.models import layers
 from streamrun.graph import Floats, Mistake, OneOrMore, Padded, Port, Scale, Spec
 
 __all__ = ["Activation", "Concat", "Constant", "Flatten", "Reduce", "Reshape"]

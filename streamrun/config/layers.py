@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from streamrun.config.tree import Items, Map, Origin, Text, from_python, merge, shown
+from streamrun.config.tree import Items, Map, Origin, Text, from_python, merge
 from streamrun.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
-from streamrun.errors import Mistake, Problem, Problems, suggest
+from streamrun.errors import Mistake, Problem, Problems, shown, suggest
 
 COMMAND_LINE = "command line"
 MAX_FILES = 100

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-STANDARD_INPUT = "standard input"  # the name of the temporary file that holds it
-
 
 class Origin(NamedTuple):
     place: str  # file:line, or "command line"
@@ -102,11 +100,3 @@ def from_python(value: Any, origin: Origin) -> Any:
     if isinstance(value, str | os.PathLike):
         return Text(os.fspath(value), origin, quoted=True)
     return Text(str(value).lower(), origin)
-
-
-def shown(path: Path) -> str:
-    """A path as messages give it: relative where it lies under the working directory."""
-    if os.path.basename(path) == STANDARD_INPUT:
-        return STANDARD_INPUT
-    absolute = Path(os.path.abspath(path))
-    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)

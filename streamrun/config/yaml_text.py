@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from streamrun.config.tree import Items, Map, Origin, Text, shown
-from streamrun.errors import Mistake, Problem, Problems
+from streamrun.config.tree import Items, Map, Origin, Text
+from streamrun.errors import Mistake, Problem, Problems, shown
 
 MAX_BYTES = 2**21
 MAX_DEPTH = 40

@@ -1,1 +1,1 @@
-"""From files to columns, splits and batch plans, and from streams back to files."""
+"""Data sets: their sources, splits, columns and cells."""

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.data.arrow import leaves, shape_of
+from streamrun.formats.arrow import holds, leaves, shape_of, text_bytes, text_offsets
 
 MISSING_NUMBERS = ["", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?", "-", "--", "."]
 SAMPLE = 1000  # cells that show a column's decimal mark
@@ -46,7 +46,7 @@ def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
         raise BadCell(0, f"should hold text, and holds {cells.type}.") from None
     if missing:
         text = nulled(text, pc.is_in(pc.ascii_trim(text, " "), pa.array([word.strip(" ") for word in missing])))
-    has_empty = len(text) and not np.diff(_offsets(text)).all()
+    has_empty = len(text) and not np.diff(text_offsets(text)).all()
     return nulled(text, pc.equal(pc.binary_length(text), 0)) if has_empty else text
 
 
@@ -106,23 +106,6 @@ def shows_commas(table: pa.Table) -> bool:
 
 def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
     return pc.if_else(where, None, cells) if where.true_count else cells
-
-
-def holds(text: pa.Array, characters: str) -> bool:
-    """Whether any cell holds one of the characters: a look at the bytes, far quicker than a regular expression."""
-    content = bytes(text_bytes(text))
-    return any(character.encode() in content for character in characters)
-
-
-def text_bytes(text: pa.Array) -> pa.Buffer:
-    """All the cells of a string array, one after another."""
-    if not len(text) or (data := text.buffers()[2]) is None:
-        return pa.py_buffer(b"")
-    return data[slice(*_offsets(text)[[0, -1]])]
-
-
-def _offsets(text: pa.Array) -> np.ndarray:
-    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -10,12 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.config.tree import STANDARD_INPUT
 from streamrun.data import cells
-from streamrun.data.arrow import is_sequence, leaves, shape_of
 from streamrun.data.dataset import Rows
-from streamrun.data.parallel import in_order
-from streamrun.errors import Mistake, Problem
+from streamrun.errors import STANDARD_INPUT, Mistake, Problem
+from streamrun.files.parallel import in_order
+from streamrun.formats.arrow import is_sequence, leaves, shape_of
 
 CHUNK_BYTES = 2**25
 CHUNK_ROWS = 2**17

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from streamrun.data import cells
-from streamrun.data.declaration import Reading
-from streamrun.data.parallel import in_order
-from streamrun.data.readers.headers import matched
+from streamrun.data.dataset_config import Reading
+from streamrun.files.parallel import in_order
+from streamrun.formats.readers.headers import matched
 
 _CODE, _CODES = pa.uint16(), 2**16
 _FEWEST_ROWS, _MOST_BYTES = 2**12, 2**26

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamrun.config.tree import shown
-from streamrun.data.bundles import Open, bundle
-from streamrun.data.cache import key_of
-from streamrun.data.declaration import DatasetConfig
+from streamrun.data.dataset_config import DatasetConfig
 from streamrun.data.source import Source
 from streamrun.data.splits import divide
-from streamrun.errors import Mistake, Problems
+from streamrun.errors import Mistake, Problems, shown
+from streamrun.files.cache import key_of
+from streamrun.files.cached_arrays import Open, bundle
 
 
 class Rows(NamedTuple):

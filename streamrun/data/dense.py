@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.data.arrow import shape_of
+from streamrun.formats.arrow import shape_of
 
 
 def layout(array: pa.Array, sizes: Sequence[int | None] = ()) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.config.tree import shown
-from streamrun.data.arrow import leaves, shape_of
 from streamrun.data.cells import is_text
 from streamrun.data.column import Column
-from streamrun.errors import Mistake
+from streamrun.errors import Mistake, shown
+from streamrun.formats.arrow import leaves, shape_of
 
 T = TypeVar("T")
 File = str | bytes

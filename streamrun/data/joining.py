@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from streamrun.config.tree import shown
-from streamrun.data.arrow import is_sequence
 from streamrun.data.cells import is_text
 from streamrun.data.table import decoded_type
-from streamrun.errors import Mistake, Problem
+from streamrun.errors import Mistake, Problem, shown
+from streamrun.formats.arrow import is_sequence
 
 
 def joined(files: Sequence[Path], tables: Sequence[pa.Table], omits_missing: bool) -> pa.Table:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from streamrun.data.parallel import in_order, workers
+from streamrun.files.parallel import in_order, workers
 
 T = TypeVar("T")
 File = str | bytes  # a path, or the content

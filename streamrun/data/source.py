@@ -13,20 +13,20 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from streamrun.config.tree import STANDARD_INPUT, shown
-from streamrun.data import cells, progress
-from streamrun.data.bundles import LARGE_BYTES, Open, bundle
-from streamrun.data.cache import key_of
+from streamrun.data import cells
 from streamrun.data.compacting import Compactor, NotPlain, lengthened
-from streamrun.data.declaration import Reading
-from streamrun.data.files import expand, is_pattern, is_stream, spooled
-from streamrun.data.fingerprints import fingerprint, fingerprint_options, marks_of
+from streamrun.data.dataset_config import Reading
 from streamrun.data.joining import joined
-from streamrun.data.parallel import in_order
-from streamrun.data.readers.headers import matched
 from streamrun.data.table import Table
-from streamrun.data.versions import code_version
-from streamrun.errors import Mistake, Problem
+from streamrun.errors import STANDARD_INPUT, Mistake, Problem, shown
+from streamrun.files import progress
+from streamrun.files.cache import key_of
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.files.code_version import code_version
+from streamrun.files.fingerprints import fingerprint, fingerprint_options, marks_of
+from streamrun.files.parallel import in_order
+from streamrun.files.paths import expand, is_pattern, is_stream, spooled
+from streamrun.formats.readers.headers import matched
 
 _LARGE_IF_READ_ONCE = 2**29  # the cache then saves no time, only memory
 _PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times their size

@@ -1,23 +1,17 @@
 """Decides which of a source's rows belong to each split."""
 
-import zlib
-
 import numpy as np
 import pyarrow as pa
 
-from streamrun.config.tree import place_of, shown
+from streamrun.config.tree import place_of
 from streamrun.data import cells
-from streamrun.data.declaration import DatasetConfig, Split
+from streamrun.data.dataset_config import DatasetConfig, Split
 from streamrun.data.selection import Drawing, row_range
 from streamrun.data.source import Source
-from streamrun.errors import Mistake, Problem, suggest
+from streamrun.errors import Mistake, Problem, shown, suggest
+from streamrun.seeds import generator
 
 _GOLDEN_STEP = (5**0.5 - 1) / 2
-
-
-def generator(seed: int, *purpose: str | int) -> np.random.Generator:
-    """Random numbers that depend on the seed and the purpose alone."""
-    return np.random.default_rng([seed, *(zlib.crc32(p.encode()) if isinstance(p, str) else p for p in purpose)])
 
 
 def divide(config: DatasetConfig, owner: str, source: Source, seed: int) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from streamrun.data.arrow import whole
+from streamrun.formats.arrow import whole
 
 
 class Table:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.data.arrow import as_sequences
+from streamrun.formats.arrow import as_sequences
 
 UNKNOWN_TOKEN, START_TOKEN, END_TOKEN, BLANK_TOKEN = MARKS = ("<unk>", "<s>", "</s>", "<blank>")
 

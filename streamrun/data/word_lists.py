@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streamrun.config.tree import shown
-from streamrun.errors import Mistake, Problem
+from streamrun.errors import Mistake, Problem, shown
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _HEADER = re.compile(r"\d+ \d+")  # fastText and word2vec begin with the number of words and their width

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.data.plan import Batch
-from streamrun.engine.optimizer import Optimizer
+from streamrun.engine.optim import Optimizer
 from streamrun.engine.schedule import Schedule
 from streamrun.engine.step import NotFinite, Step
 from streamrun.errors import Failure
 from streamrun.graph.declaration import LOSS, MODEL
 from streamrun.graph.graph import Graph
-from streamrun.graph.program import ComponentError
-from streamrun.graph.store import Store
+from streamrun.graph.model import ComponentError
 from streamrun.graph.values import Loss, Padded
+from streamrun.loader.batch_sampler import Batch
+from streamrun.loader.encoded_split import Store
 from streamrun.plugins import users_frames
 
 _ROWS_NAMED = 8

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 
 from streamrun.config.training import Training
-from streamrun.data import progress
-from streamrun.data.bundles import LARGE_BYTES, Open, bundle
-from streamrun.data.cache import key_of
-from streamrun.data.plan import Batch
-from streamrun.engine import random_state
-from streamrun.engine.passes import run_pass
-from streamrun.graph import encoding
+from streamrun.engine.evaluate import run_pass
+from streamrun.files import progress
+from streamrun.files.cache import key_of
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.graph import encoding, random_state
+from streamrun.graph.cache_keys import component_key, original
 from streamrun.graph.declaration import ENCODER, MODEL
+from streamrun.graph.encoded_stream import Stored
 from streamrun.graph.graph import Graph
-from streamrun.graph.keys import component_key, original
+from streamrun.graph.model import ComponentError, Program
 from streamrun.graph.node import Node
 from streamrun.graph.packing import Packer, unpacked
-from streamrun.graph.program import ComponentError, Program
-from streamrun.graph.store import Store, Stored
 from streamrun.graph.values import Padded, Ragged, rows_at
+from streamrun.loader.batch_sampler import Batch
+from streamrun.loader.encoded_split import Store
 
 BATCH_SIZE = 32  # fixed, since it changes the bits, and one result should serve every training.batch_size
 MAX_BYTES = 2**34

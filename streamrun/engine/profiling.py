@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from streamrun.engine.loop import Loop
+from streamrun.engine.trainer import Loop
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
 
 MAX_EVENTS = 50_000

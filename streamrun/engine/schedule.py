@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from streamrun.config.checking import check
 from streamrun.config.experiment import Experiment
 from streamrun.config.values import Probability, Section
-from streamrun.engine import choices
-from streamrun.engine.optimizer import Optimizer
+from streamrun.engine import factories
+from streamrun.engine.optim import Optimizer
 from streamrun.errors import Mistake
 from streamrun.plugins import Catalog
 
@@ -46,7 +46,7 @@ class Timing(Section):
 
 @dataclass
 class ScheduleChoice:
-    choice: choices.Choice
+    choice: factories.Choice
     every: str
 
     def saved(self) -> dict[str, Any]:
@@ -54,11 +54,11 @@ class ScheduleChoice:
 
 
 def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice | None:
-    if not (tree := choices.written(experiment, "schedule")):
+    if not (tree := factories.written(experiment, "schedule")):
         return None
-    known = choices.classes_in(lr_scheduler, LRScheduler) | {"linear": Linear, "cosine": Cosine}
-    name, target = choices.find(tree, "schedule", known, LRScheduler, catalog)
-    parameters = choices.parameters_of(name, target, ("last_epoch", "epochs", "steps_per_epoch"))
+    known = factories.classes_in(lr_scheduler, LRScheduler) | {"linear": Linear, "cosine": Cosine}
+    name, target = factories.find(tree, "schedule", known, LRScheduler, catalog)
+    parameters = factories.parameters_of(name, target, ("last_epoch", "epochs", "steps_per_epoch"))
     options = parameters.read(tree.without(["type", "every"]), "training.schedule", ["type", "every"], _FROM_RUN_LENGTH)
     every = "step" if issubclass(target, Linear | lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) else "epoch"
     if issubclass(target, lr_scheduler.ReduceLROnPlateau):
@@ -71,7 +71,7 @@ def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice 
         raise Mistake(f"{name} follows the validation score, so 'every' must be validation.")
     if timing.every == "validation" != every:
         raise Mistake(f"{name} does not follow the validation score, so 'every' must be step or epoch.")
-    return ScheduleChoice(choices.Choice(name, target, parameters, options), timing.every)
+    return ScheduleChoice(factories.Choice(name, target, parameters, options), timing.every)
 
 
 class Schedule:

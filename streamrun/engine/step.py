@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from streamrun.config.training import Training
-from streamrun.engine import machine
-from streamrun.engine.capture import Fed
-from streamrun.engine.objective import Objective
-from streamrun.engine.optimizer import Gradients, Optimizer
-from streamrun.engine.ranks import Ranks
-from streamrun.engine.tally import Tally
+from streamrun.engine.device import is_host, precision
+from streamrun.engine.distributed import Ranks
+from streamrun.engine.fast.replay import Fed
+from streamrun.engine.loss_weighting import Objective
+from streamrun.engine.metrics import Tally
+from streamrun.engine.optim import Gradients, Optimizer
 from streamrun.graph import kernels
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.graph import Graph
+from streamrun.graph.model import Program
 from streamrun.graph.node import Node
-from streamrun.graph.program import Program
 from streamrun.graph.routing import Routes
-from streamrun.graph.store import Store
 from streamrun.graph.values import Gathered, Loss
+from streamrun.loader.encoded_split import Store
 
 
 class Derived(NamedTuple):
@@ -61,10 +61,10 @@ class Step:
         self._held = [node for node in self.tally.nodes.values() if _can_wait(node, graph)]
         computed = [name for node in self.tally.nodes.values() for name in _streams_for(node, node in self._held)]
         self.program = Program(graph, computed, store.stored)
-        self.precision = machine.precision(training, graph.device)
+        self.precision = precision(training, graph.device)
         self.model_weights = tuple(optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)])
         # With `deferred`, nothing is read back: a bad step and all after it are skipped, and counted in `skipped`.
-        self.deferred = not machine.is_host(graph.device)
+        self.deferred = not is_host(graph.device)
         self.broken, self.skipped, self._one = (torch.full((), n, device=graph.device) for n in (0.0, 0.0, 1.0))
         self.derive: Callable[[Fed], Derived] = self._derive  # on a CPU, a replay may stand in for it
 
@@ -163,7 +163,7 @@ def _can_wait(node: Node, graph: Graph) -> bool:
     specs = [graph.specs[name] for name in node.sources]
     is_small = all(not spec.is_sequence and math.prod(spec.item_shape) <= 256 for spec in specs)
     is_plain = not (node.weights or node.declaration.covers_any or getattr(node.instance, "compares_rows", False))
-    return machine.is_host(graph.device) and node.role == METRIC and is_small and is_plain
+    return is_host(graph.device) and node.role == METRIC and is_small and is_plain
 
 
 def _streams_for(node: Node, held: bool) -> list[str]:

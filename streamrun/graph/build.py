@@ -12,22 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.data.splits import generator
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph import encoding
 from streamrun.graph.calling import adapt_inputs, blamed_on, evenly_padded, spec_argument
+from streamrun.graph.causality_check import refuse_peeking
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
 from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, random_state_kept, spec_of
+from streamrun.graph.encoded_stream import Stored
 from streamrun.graph.graph import Graph
-from streamrun.graph.means import in_own_units
 from streamrun.graph.node import Common, Node
-from streamrun.graph.peeking import refuse_peeking
 from streamrun.graph.ports import Bound, Port
+from streamrun.graph.scalar_losses import in_own_units
 from streamrun.graph.spec import Spec
-from streamrun.graph.store import Stored
+from streamrun.graph.tracing import is_view
 from streamrun.graph.values import Gathered, Padded, Partial, Value, tensor_of
-from streamrun.graph.watching import is_view
 from streamrun.graph.wiring import Wiring, column_of
+from streamrun.seeds import generator
 
 Fitted = Mapping[str, Mapping[str, Any]]  # an encoder's "fitted" and "spec", as `Graph.fitted` gives them
 

@@ -13,11 +13,11 @@ from torch.nn.functional import pad
 from streamrun.errors import Mistake
 from streamrun.graph.calling import adapt_outputs, named_outputs
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
-from streamrun.graph.means import as_sums
 from streamrun.graph.node import Node
+from streamrun.graph.scalar_losses import as_sums
 from streamrun.graph.spec import Spec
+from streamrun.graph.tracing import Watch, is_view
 from streamrun.graph.values import Gathered, Loss, Padded, Partial, Score, Value, tensor_of
-from streamrun.graph.watching import Watch, is_view
 
 ROWS = 5
 _MORE_PADDING = 2

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.data import progress
-from streamrun.data.arrow import leaves
-from streamrun.data.bundles import LARGE_BYTES, Open, bundle
-from streamrun.data.cache import key_of
 from streamrun.data.column import CHUNK_BYTES, CHUNK_ROWS, Column, chunks_of
 from streamrun.data.dataset import Rows
-from streamrun.data.fingerprints import fingerprint_all
-from streamrun.data.parallel import in_order
 from streamrun.errors import Mistake
+from streamrun.files import progress
+from streamrun.files.cache import key_of
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.files.fingerprints import fingerprint_all
+from streamrun.files.parallel import in_order
+from streamrun.formats.arrow import leaves
+from streamrun.graph.cache_keys import component_key
 from streamrun.graph.calling import arrange, blamed_on
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
-from streamrun.graph.keys import component_key
 from streamrun.graph.node import Node
 from streamrun.graph.packing import Encoded, Packer, unpacked
 from streamrun.graph.values import Ragged

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.data.bundles import Open
+from streamrun.files.cached_arrays import Open
 from streamrun.graph.values import Ragged
 
 Encoded = Tensor | Ragged

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from streamrun.data.arrow import shape_of
 from streamrun.data.cells import is_text
 from streamrun.errors import Mistake
+from streamrun.formats.arrow import shape_of
 
 MISSING = -100  # the id of a label that is not there: losses and metrics leave the row out
 UNKNOWN = -1  # the id of a label that training never saw: metrics count it wrong, losses leave it out

@@ -10,9 +10,9 @@ from streamrun.config.signature import evaluated
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.dry_run import spec_of
 from streamrun.graph.ports import Port
-from streamrun.graph.store import Store
 from streamrun.graph.values import Gathered, Padded, Value, tensor_of
-from streamrun.runs.exports import run_exporter, streams_for
+from streamrun.jobs.exports import run_exporter, streams_for
+from streamrun.loader.encoded_split import Store
 from streamrun.testing.trial import NAME, Trial, part_of, unpadded
 
 Results = dict[str, list[Tensor]]

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from streamrun.data.arrow import from_numpy
-from streamrun.data.writers.binary import write_npz
-from streamrun.engine.random_state import get_state, seed_all, set_state
 from streamrun.errors import Mistake, suggest
+from streamrun.formats.arrow import from_numpy
+from streamrun.formats.writers.binary import write_npz
+from streamrun.graph.random_state import get_state, seed_all, set_state
 from streamrun.plugins import describe
 from streamrun.testing import samples
 from streamrun.testing.checks import CHECKS

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from streamrun.config.layers import Overrides
-from streamrun.runs.golden import golden
-from streamrun.runs.listener import Listener
+from streamrun.jobs.listener import Listener
+from streamrun.tools.golden import golden
 
 UPDATE = "STREAMRUN_UPDATE_GOLDEN"
 

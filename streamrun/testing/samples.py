@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamrun.data.arrow import as_sequences, from_numpy
+from streamrun.formats.arrow import as_sequences, from_numpy
 
 ROWS = 12
 

@@ -10,13 +10,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from streamrun.engine.tally import Tally
+from streamrun.engine.metrics import Tally
 from streamrun.graph import encoding
 from streamrun.graph.declaration import ENCODER, MODEL
-from streamrun.graph.program import Program
-from streamrun.graph.store import Store, Stored
+from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.model import Program
 from streamrun.graph.values import Padded, Partial, Value, map_rows, rows_at, tensor_of
-from streamrun.runs.setup import prepare
+from streamrun.jobs.build import prepare
+from streamrun.loader.encoded_split import Store
 
 NAME = "component"
 

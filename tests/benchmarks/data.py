@@ -38,9 +38,9 @@ import sys, time
 from pathlib import Path
 from streamrun.cli.shared import load_libraries
 load_libraries()
-from streamrun.engine.ranks import Ranks
-from streamrun.runs.assembly import assemble
-from streamrun.runs.setup import prepare
+from streamrun.engine.distributed import Ranks
+from streamrun.jobs.assemble import assemble
+from streamrun.jobs.build import prepare
 started = time.perf_counter()
 loop = assemble(prepare(Path(sys.argv[1])), Ranks()).loop
 batch = loop.store.streams(*loop.store.feed(loop.plan.epoch(0)[0]))

@@ -29,11 +29,11 @@ def routing_share():
     each stream's rows, cutting the inputs, and the backward pass through those cuts."""
     import torch
 
-    from streamrun.engine.machine import torch_settings
-    from streamrun.engine.ranks import Ranks
-    from streamrun.graph.program import Program
-    from streamrun.runs.assembly import assemble
-    from streamrun.runs.setup import prepare
+    from streamrun.engine.device import torch_settings
+    from streamrun.engine.distributed import Ranks
+    from streamrun.graph.model import Program
+    from streamrun.jobs.assemble import assemble
+    from streamrun.jobs.build import prepare
 
     setup = prepare(EXAMPLE, ["training.device=cpu"])
     with torch_settings(setup.experiment.training, setup.graph.device):

@@ -5,7 +5,7 @@ import numpy as np
 OURS = """
 import pathlib, sys, time
 import pyarrow
-from streamrun.data.readers.tfrecord import TFRecord
+from streamrun.formats.readers.tfrecord import TFRecord
 pyarrow.array([0])
 start = time.perf_counter()
 rows = sum(len(batch) for batch in TFRecord().read(pathlib.Path(sys.argv[1]), []))

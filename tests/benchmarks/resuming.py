@@ -40,9 +40,9 @@ def checkpoint_cost(config, pairs, overrides):
     from streamrun.cli.shared import load_libraries
 
     load_libraries()
-    from streamrun.engine.loop import Loop
+    from streamrun.engine.trainer import Loop
     from streamrun.errors import Failure
-    from streamrun.runs.training import train
+    from streamrun.jobs.train import train
 
     def timed(function, spent):
         def timing(*arguments):

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from streamrun.engine.capture import Replayer
-from streamrun.engine.tape import TapeRecorder, suits
+from streamrun.engine.fast.replay import Replayer
+from streamrun.engine.fast.tape import TapeRecorder, suits
 from streamrun.graph import Gathered
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
-from streamrun.graph.program import Program
-from streamrun.graph.store import Store
-from streamrun.runs.setup import component_catalog
+from streamrun.graph.model import Program
+from streamrun.jobs.build import component_catalog
+from streamrun.loader.encoded_split import Store
 from streamrun.testing import check_component
 from streamrun.testing.checks import CHECKS
 from streamrun.testing.trial import NAME

@@ -10,10 +10,10 @@ from PIL import Image
 from torch import nn
 
 from streamrun.components.augmentation import Augment
-from streamrun.components.convnet import Convnet
-from streamrun.components.fusion import Attend, Bilinear, Combine, Relation
+from streamrun.components.models.convnet import Convnet
+from streamrun.components.models.fusion import Attend, Bilinear, Combine, Relation
 from streamrun.graph import MISSING, Mistake, Padded, Spec
-from streamrun.runs.setup import prepare
+from streamrun.jobs.build import prepare
 from tests.support import ROOT, read_csv
 
 close = torch.testing.assert_close

@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from streamrun.components import hub
+from streamrun.components.models import hub
 from streamrun.errors import Mistake
-from streamrun.runs import checkpoints
+from streamrun.rundir import checkpoints
 from tests.support import ROOT
 
 TEXTS = ["The cat sat", "a dog", "", "the dog sat on the cat " * 5, "cats", "a cat", "dog", "a dog sat on a cat"]

@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 from torch.nn import functional
 
 from streamrun.components import losses, metrics, regression_metrics
-from streamrun.engine.tally import Tally
+from streamrun.engine.metrics import Tally
 from streamrun.graph import MISSING, UNKNOWN, Padded, Scale, Spec
 from streamrun.graph.values import rows_at
 from tests.support import read_csv

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import BaseTorchFunctionMode
 
-from streamrun.components.decoder import Decoder, Generate
-from streamrun.components.embedding import Spelling
-from streamrun.components.layers import Dropout
-from streamrun.components.pooling import Pool
-from streamrun.components.recurrent import RNN
-from streamrun.components.transformer import Transformer
+from streamrun.components.models.decoder import Decoder, Generate
+from streamrun.components.models.embedding import Spelling
+from streamrun.components.models.layers import Dropout
+from streamrun.components.models.pooling import Pool
+from streamrun.components.models.recurrent import RNN
+from streamrun.components.models.transformer import Transformer
 from streamrun.graph import Padded, Spec
 from tests.support import read_csv
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 
-from streamrun.components import tokens
+from streamrun.components.encoders import tokens
 from streamrun.components.word_noise import WordNoise
 from streamrun.data import tokenising
-from streamrun.data.arrow import as_sequences
+from streamrun.formats.arrow import as_sequences
 from streamrun.graph import Padded, Spec
 from tests.support import read_csv
 

@@ -10,7 +10,7 @@ from streamrun.config.tree import Origin
 from streamrun.config.values import read_untyped
 from streamrun.config.yaml_text import parse_yaml, to_yaml
 from streamrun.errors import Problems
-from streamrun.runs.setup import prepare
+from streamrun.jobs.build import prepare
 from tests.support import CLASSIFIER, read_csv
 
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamrun.data import cells, compacting, source
-from streamrun.data.readers import decoding
 from streamrun.data.table import Table
 from streamrun.errors import Mistake
-from streamrun.runs.setup import prepare
+from streamrun.formats.readers import text_blocks
+from streamrun.jobs.build import prepare
 from tests.support import table_text
 
 TRAIN = "features,target,colour", "--split", "train"
@@ -26,7 +26,7 @@ def both(project, monkeypatch):
     """What a function gives on small data, once it has given the same on large."""
 
     def compare(function):
-        monkeypatch.setattr(decoding, "BLOCK", 1500)
+        monkeypatch.setattr(text_blocks, "BLOCK", 1500)
         monkeypatch.setattr(compacting, "_FEWEST_ROWS", 70)
         small = function()
         with monkeypatch.context() as patch:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from streamrun.config.tree import Origin, from_python
 from streamrun.data.dataset import Dataset
-from streamrun.data.declaration import declare_dataset
+from streamrun.data.dataset_config import declare_dataset
 from streamrun.errors import Mistake, Problems
-from streamrun.runs.setup import reader_catalog
+from streamrun.jobs.build import reader_catalog
 
 READERS = reader_catalog()
 

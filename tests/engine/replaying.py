@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from streamrun.engine.capture import CudaRecorder, NotRecorded
+from streamrun.engine.fast.replay import CudaRecorder, NotRecorded
 
 
 class _Tape(TorchDispatchMode):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from streamrun.engine import capture, machine
-from streamrun.runs import checkpoints
+from streamrun.engine import device
+from streamrun.engine.fast import replay
+from streamrun.rundir import checkpoints
 from tests.engine.replaying import EmulatedRecorder
 from tests.support import read_csv
 
@@ -54,15 +55,15 @@ def gpu(request, project, monkeypatch):
     project.write("parts.py", PARTS)
     if request.param == "cuda":
         return ["training.device=cuda", "training.epochs=5", "training.log_every=3"]
-    monkeypatch.setattr(machine, "is_host", lambda device: False)
-    monkeypatch.setattr(capture, "CudaRecorder", EmulatedRecorder)
+    monkeypatch.setattr(device, "is_host", lambda device: False)
+    monkeypatch.setattr(replay, "CudaRecorder", EmulatedRecorder)
     return ["training.epochs=5", "training.log_every=3"]
 
 
 @pytest.fixture
 def replayers(monkeypatch):
-    made, construct = [], capture.Replayer.__init__
-    monkeypatch.setattr(capture.Replayer, "__init__", lambda self, *parts: made.append(self) or construct(self, *parts))
+    made, construct = [], replay.Replayer.__init__
+    monkeypatch.setattr(replay.Replayer, "__init__", lambda self, *parts: made.append(self) or construct(self, *parts))
     return made
 
 
@@ -85,7 +86,7 @@ def test_a_replayed_step_trains_as_the_eager_one(project, gpu, replayers, recipe
 
 def test_the_gpus_way_equals_the_cpus(project, gpu, monkeypatch):
     replayed = project.train(config := project.classifier(), *gpu)
-    monkeypatch.setattr(machine, "is_host", lambda device: device.type == "cpu")
+    monkeypatch.setattr(device, "is_host", lambda device: device.type == "cpu")
     assert_same_training(replayed, project.train(config, *gpu[-2:]))
 
 

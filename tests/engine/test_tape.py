@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from streamrun.engine import tape
-from streamrun.engine.capture import Replayer
-from streamrun.engine.tape import TapeRecorder
-from streamrun.runs import checkpoints
+from streamrun.engine.fast import tape
+from streamrun.engine.fast.replay import Replayer
+from streamrun.engine.fast.tape import TapeRecorder
+from streamrun.rundir import checkpoints
 from tests.engine.test_capture import RECIPES
 from tests.support import read_csv, table_text
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from streamrun.engine.ranks import Ranks
+from streamrun.engine.distributed import Ranks
 from streamrun.graph import kernels
-from streamrun.runs import checkpoints
-from streamrun.runs.assembly import assemble
-from streamrun.runs.setup import prepare
+from streamrun.jobs.assemble import assemble
+from streamrun.jobs.build import prepare
+from streamrun.rundir import checkpoints
 from tests.support import read_csv, table_text
 
 schedulers = torch.optim.lr_scheduler

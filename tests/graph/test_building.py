@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from streamrun.runs.setup import prepare
+from streamrun.jobs.build import prepare
 from tests.support import read_csv
 
 PARTS = '''

@@ -5,8 +5,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from streamrun.engine.optimizer import Optimizer
-from streamrun.runs.setup import prepare
+from streamrun.engine.optim import Optimizer
+from streamrun.jobs.build import prepare
 from tests.support import read_csv, table_text
 
 PARTS = """

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from streamrun.engine.ranks import Ranks
-from streamrun.runs import checkpoints
-from streamrun.runs.assembly import assemble
-from streamrun.runs.setup import prepare
+from streamrun.engine.distributed import Ranks
+from streamrun.jobs.assemble import assemble
+from streamrun.jobs.build import prepare
+from streamrun.rundir import checkpoints
 from tests.support import ROOT, read_csv, table_text
 
 TWO_TASKS = """\

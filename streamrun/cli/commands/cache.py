@@ -9,7 +9,7 @@ from streamrun.errors import Failure
 @click.option("--clear-all", is_flag=True, help="Remove downloads and unpacked archives too.")
 def command(clear: bool, clear_all: bool) -> None:
     """Show where the cache is and what it holds, or clear it."""
-    from streamrun.data import cache
+    from streamrun.files import cache
 
     found = {kind: cache.entries(kind) for kind in cache.KINDS}
     click.echo(printable(str(cache.folder())))

@@ -14,8 +14,8 @@ def command(name: str | None, markdown: bool, schema: bool) -> None:
     """List the components and formats, or describe one."""
     load_libraries()
     from streamrun.cli.display import print_table
-    from streamrun.runs import reference
-    from streamrun.runs.schema import config_schema
+    from streamrun.tools import reference
+    from streamrun.tools.schema import config_schema
 
     if schema:
         return click.echo(json.dumps(config_schema()))

@@ -39,11 +39,11 @@ def command(
         raise click.UsageError("--checkpoint needs a RUN, and --output: the run's own exports are of its best weights.")
     load_libraries()
     from streamrun.cli.display import Lines
-    from streamrun.config.tree import shown
-    from streamrun.data import writers
-    from streamrun.runs.directory import RunDirectory
-    from streamrun.runs.streaming import Streaming, is_data_file
-    from streamrun.runs.sweep.ledger import latest_runs
+    from streamrun.errors import shown
+    from streamrun.formats import writers
+    from streamrun.jobs.predict import Streaming, is_data_file
+    from streamrun.rundir.directory import RunDirectory
+    from streamrun.tools.sweep.ledger import latest_runs
 
     listener = Lines()
     if output not in (None, "-") and writers.format_of(str(output)) not in ("csv", "tsv") and exact:

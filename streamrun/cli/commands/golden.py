@@ -33,7 +33,7 @@ def command(
     existing(source)
     load_libraries()
     from streamrun.cli.display import Lines
-    from streamrun.runs.golden import golden
+    from streamrun.tools.golden import golden
 
     settings["streams"] = names(settings["streams"]) or None
     given = {key: value for key, value in settings.items() if value is not None}

@@ -35,10 +35,10 @@ def command(
     if output.exists() and (not force or output.resolve() == Path(file).resolve()):
         raise Mistake(f"{output} exists already. Give another --output, or --force to replace it.")
     load_libraries()
-    from streamrun.data.atomic import replacing
-    from streamrun.runs.schema import config_schema
-    from streamrun.runs.starting.looking import look_at
-    from streamrun.runs.starting.writing import SCHEMA_FILE, Draft
+    from streamrun.files.atomic import replacing
+    from streamrun.tools.init.inspection import look_at
+    from streamrun.tools.init.template import SCHEMA_FILE, Draft
+    from streamrun.tools.schema import config_schema
 
     draft = Draft(look_at(file, target, format), task)
     files = {output: draft.text(output.parent), output.with_name(SCHEMA_FILE): json.dumps(config_schema())}

@@ -28,10 +28,10 @@ def command(folders: tuple[Path, ...], output: Path, split: str | None, worst: i
         raise click.UsageError("--split has no effect with --details 0.")
     load_libraries()
     from streamrun.cli.display import Lines
-    from streamrun.data.atomic import replacing
-    from streamrun.runs.comparison import Summary, find_runs
-    from streamrun.runs.report.page import page
-    from streamrun.runs.sweep.ledger import best_first, latest_runs
+    from streamrun.files.atomic import replacing
+    from streamrun.rundir.summary import Summary, find_runs
+    from streamrun.tools.report.page import page
+    from streamrun.tools.sweep.ledger import best_first, latest_runs
 
     paths: dict[Path, None] = {}
     for folder in map(existing, folders or latest_runs()):

@@ -20,25 +20,25 @@ def command(folders: tuple[Path, ...], sort: str, reverse: bool, as_csv: bool, a
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both.")
     from streamrun.cli.display import print_table
-    from streamrun.runs import comparison
-    from streamrun.runs.directory import ROOT
+    from streamrun.rundir import summary
+    from streamrun.rundir.directory import ROOT
 
     runs = []
-    for path in comparison.find_runs(map(existing, folders) if folders else [ROOT]):
+    for path in summary.find_runs(map(existing, folders) if folders else [ROOT]):
         try:
-            runs.append(comparison.Summary.read(path))
+            runs.append(summary.Summary.read(path))
         except Mistake as mistake:
             click.echo(printable(f"Left out: {mistake}"), err=True)
     if not runs:
         click.echo(printable(f"There is no run under {', '.join(map(str, folders or [ROOT]))}."), err=True)
         click.echo("[]" * as_json, nl=as_json)
         return
-    tables = [comparison.run_rows(group, as_csv or as_json) for group in comparison.by_data(runs)]
-    everything = comparison.joined([row for rows in tables for row in rows])
-    column = comparison.column_named(sort, list(everything[0]))
-    everything = comparison.sorted_rows(everything, column, reverse)
+    tables = [summary.run_rows(group, as_csv or as_json) for group in summary.by_data(runs)]
+    everything = summary.joined([row for rows in tables for row in rows])
+    column = summary.column_named(sort, list(everything[0]))
+    everything = summary.sorted_rows(everything, column, reverse)
     if as_csv:
-        comparison.write_rows(sys.stdout.buffer, everything)
+        summary.write_rows(sys.stdout.buffer, everything)
     elif as_json:
         finite = [
             {
@@ -51,6 +51,6 @@ def command(folders: tuple[Path, ...], sort: str, reverse: bool, as_csv: bool, a
     else:
         for number, rows in enumerate(tables):
             header = [key for key in rows[0] if key not in ("name", "started")]
-            rows = comparison.sorted_rows(rows, column, reverse)
+            rows = summary.sorted_rows(rows, column, reverse)
             click.echo(nl=number > 0)
-            print_table(header, ([comparison.cell_text(row[key], 4) for key in header] for row in rows))
+            print_table(header, ([summary.cell_text(row[key], 4) for key in header] for row in rows))

@@ -8,7 +8,7 @@ from streamrun.cli.shared import existing, load_libraries, printable, split_sour
 from streamrun.errors import Failure
 
 if TYPE_CHECKING:
-    from streamrun.runs.sweep.job import Sweep
+    from streamrun.tools.sweep.job import Sweep
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -38,8 +38,8 @@ def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resu
         raise click.UsageError("give a config file, or --resume SWEEP.")
     load_libraries()
     from streamrun.cli.display import Lines
-    from streamrun.runs.sweep.job import run_sweep
-    from streamrun.runs.sweep.ledger import Ledger, Request
+    from streamrun.tools.sweep.job import run_sweep
+    from streamrun.tools.sweep.ledger import Ledger, Request
 
     if resume:
         request = Ledger.read(existing(resume)).request
@@ -56,8 +56,8 @@ def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resu
 
 def _print_results(sweep: "Sweep") -> None:
     from streamrun.cli.display import print_table
-    from streamrun.config.tree import shown
-    from streamrun.runs.sweep.results import ranked
+    from streamrun.errors import shown
+    from streamrun.tools.sweep.results import ranked
 
     order = ranked(sweep.groups, sweep.goal)
     split = "validation" if sweep.goal else "train"

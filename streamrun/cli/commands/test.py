@@ -23,8 +23,8 @@ def command(run: Path, overrides: tuple[str, ...], as_json: bool, checkpoint: st
 def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool, checkpoint: str | None) -> None:
     load_libraries()
     from streamrun.cli.display import Lines, print_table
-    from streamrun.runs.listener import describe
-    from streamrun.runs.trained import TrainedRun
+    from streamrun.jobs.listener import describe
+    from streamrun.jobs.trained_run import TrainedRun
 
     scores = TrainedRun(run, overrides, checkpoint=checkpoint).score(split, listener := Lines())
     if any(0 < scores.counts.get(name, 0) < covered for name, covered in scores.covered.items()):

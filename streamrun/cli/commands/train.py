@@ -29,13 +29,13 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
         raise click.UsageError(f"{source} is a directory. To continue a run, give --resume {source}.")
     load_libraries()
     from streamrun.cli.display import display, print_table
-    from streamrun.engine.ranks import Ranks, launched_size
-    from streamrun.runs.training import resume, train
+    from streamrun.engine.distributed import Ranks, launched_size
+    from streamrun.jobs.train import resume, train
 
     listener = display()
     if profile:
-        from streamrun.runs.listener import together
-        from streamrun.runs.profile import HEADER, Profile
+        from streamrun.jobs.listener import together
+        from streamrun.jobs.profile import HEADER, Profile
 
         if devices > 1 or launched_size() > 1:
             raise click.UsageError("--profile times one rank. Leave out --devices or torchrun.")

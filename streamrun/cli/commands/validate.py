@@ -8,7 +8,7 @@ from streamrun.cli.commands.test import checkpoint_option, print_scores
 from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument, printable
 
 if TYPE_CHECKING:
-    from streamrun.runs.setup import Setup
+    from streamrun.jobs.build import Setup
 
 
 @click.command()
@@ -36,14 +36,14 @@ def command(
         )
     load_libraries()
     from streamrun.cli.display import print_table
-    from streamrun.data.atomic import replacing
-    from streamrun.engine.machine import torch_settings
-    from streamrun.engine.ranks import Ranks
+    from streamrun.engine.device import torch_settings
+    from streamrun.engine.distributed import Ranks
+    from streamrun.files.atomic import replacing
     from streamrun.graph.declaration import LOSS
-    from streamrun.runs.assembly import assemble, data_notes, encode_splits
-    from streamrun.runs.drawing import boxes_of, drawer_for
-    from streamrun.runs.inspection import findings
-    from streamrun.runs.setup import prepare
+    from streamrun.jobs.assemble import assemble, data_notes, encode_splits
+    from streamrun.jobs.build import prepare
+    from streamrun.tools.describe import findings
+    from streamrun.tools.draw import boxes_of, drawer_for
 
     draw = graph_file and drawer_for(graph_file)
     setup = prepare(source, overrides)

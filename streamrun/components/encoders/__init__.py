@@ -1,0 +1,1 @@
+"""Components that turn columns into tensors, once, before the first step."""

@@ -1,0 +1,1 @@
+"""Components with weights, and the layers that they share."""

@@ -1,0 +1,229 @@
+"""An entry of `data`, typed: which files each split reads, and with which reader and options."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from streamrun.config.checking import check, keys_of, plain
+from streamrun.config.layers import COMMAND_LINE
+from streamrun.config.signature import Parameters, constructor_arguments
+from streamrun.config.tree import Items, Map, Text, merge, place_of
+from streamrun.config.values import OneOrMore, Section
+from streamrun.data.selection import Drawing, Selection
+from streamrun.errors import Mistake, Problem, Problems, suggest
+from streamrun.files.archives import is_archive, unpacked
+from streamrun.files.fingerprints import files_in
+from streamrun.files.paths import anchored, base_name, matches
+from streamrun.formats.readers import Reader
+from streamrun.plugins import Catalog
+
+SPLITS = ("train", "validation", "test")
+
+_ADDRESS = ("url", "sha256", "path")
+_ALSO_IN_A_SPLIT = ("stratify", "group")  # they hold for the whole data set, wherever they are written
+
+
+class Cells(Section):
+    """The options that every format has."""
+
+    format: str | None = None
+    missing: OneOrMore[str] = []  # noqa: RUF012 (pydantic copies defaults)
+    decimal: Literal[".", ","] | None = None
+
+
+@dataclass
+class Reading:
+    """How to read a split's own files."""
+
+    files: dict[str | None, list[str]]  # anchored names by the column that they hold; None where they hold whole rows
+    reader: Reader
+    missing: list[str]
+    decimal: str | None
+    options: dict[str, Any]  # format and options, as a saved config holds them
+    parameters: dict[str, Any]  # the reader's, typed
+
+
+@dataclass
+class Split:
+    key: str
+    place: str
+    selection: Selection
+    reading: Reading | None  # None where the rows come out of train's files
+
+
+@dataclass
+class DatasetConfig:
+    name: str
+    tree: Map
+    splits: dict[str, Split] = field(default_factory=dict)
+    drawing: Drawing = field(default_factory=Drawing)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the splits are made by."""
+        picking = (column for split in self.splits.values() for column in split.selection.where or ())
+        return [*filter(None, [self.drawing.stratify, self.drawing.group]), *picking]
+
+    def saved(self) -> dict[str, Any]:
+        shared = self.splits["train"].reading
+        assert shared
+        own_keys = self.tree["train"].keys() if isinstance(self.tree["train"], Map) else ()
+        result = {key: value for key, value in shared.options.items() if key not in own_keys}
+        splits = {}
+        for name, split in self.splits.items():
+            entry = _given(split.selection)
+            if reading := split.reading:
+                entry["files"] = reading.files.get(None) or reading.files
+                entry |= {key: value for key, value in reading.options.items() if (key, value) not in result.items()}
+            if entry:
+                splits[name] = entry
+        return result | _given(self.drawing) | splits
+
+
+def declare_dataset(name: str, tree: Map, catalog: Catalog, problems: Problems) -> DatasetConfig:
+    """Splits with a mistake are reported and left out."""
+    config = DatasetConfig(name, tree)
+    if tree.get("train") is None:
+        problems.add("needs 'train': the files to train on.", tree.origin.place, f"data.{name}")
+    for split in SPLITS:
+        if tree.get(split) is not None:
+            with problems.collect(place_of(tree, split), f"data.{name}.{split}"):
+                config.splits[split] = declare_split(config, split, tree[split], catalog)
+    with problems.collect(tree.origin.place, f"data.{name}"):
+        _declare_drawing(config)
+    if sum(split.selection.share or 0 for split in config.splits.values()) >= 1:
+        problems.add("the shares leave no rows to train on.", tree.origin.place, f"data.{name}")
+    return config
+
+
+def _declare_drawing(config: DatasetConfig) -> None:
+    tree, key = config.tree.only(keys_of(Drawing)), f"data.{config.name}"
+    for split in SPLITS:
+        if isinstance(written := config.tree.get(split), Map):
+            for word, column in written.only(_ALSO_IN_A_SPLIT).items():
+                if tree.setdefault(word, column) != column:
+                    message = f"holds for the whole data set, and is '{tree[word]}' already."
+                    raise Mistake(Problem(message, place_of(written, word), f"{key}.{split}.{word}"))
+    config.drawing = drawing = check(Drawing, tree, key)
+    if drawing.folds:
+        # A share in a file is what `folds` on the command line is meant to replace.
+        if (old := config.splits.get("validation")) and (not old.selection.share or old.place == COMMAND_LINE):
+            raise Mistake(Problem("'folds' makes the validation split. Set this to null.", old.place, old.key))
+        config.splits["validation"] = Split(f"{key}.folds", place_of(tree, "folds"), Selection(), None)
+        config.splits = {name: config.splits[name] for name in SPLITS if name in config.splits}
+    elif not any(split.selection.share for split in config.splits.values()):
+        for word in _given(drawing):
+            raise Mistake(Problem("has no effect without a share or folds.", place_of(tree, word), f"{key}.{word}"))
+
+
+def _given(section: Section) -> dict[str, Any]:
+    return {key: value for key, value in plain(section).items() if value is not None}
+
+
+def declare_split(dataset: DatasetConfig, name: str, written: Any, catalog: Catalog, new: bool = False) -> Split:
+    """`new` rows take the data set's format only where their extension names no other."""
+    key = f"data.{dataset.name}.{name}"
+    tree = _long_form(written)
+    selection = check(Selection, tree.only(keys_of(Selection)), key)
+    own = tree.without([*keys_of(Selection), *_ALSO_IN_A_SPLIT, "files"])
+    if tree.get("files") is not None:
+        if selection.share:
+            raise Mistake("a share is taken out of train's files, so it has no 'files' of its own.")
+        return Split(key, place_of(tree, "files"), selection, _reading(dataset, key, tree["files"], own, catalog, new))
+    for option in own if name != "train" else ():
+        hint = suggest(option, [*keys_of(Selection), *_ALSO_IN_A_SPLIT, "files"])
+        raise Mistake(
+            Problem(f"has no effect on rows taken out of train.{hint}", place_of(own, option), f"{key}.{option}")
+        )
+    if name == "train" or not (selection.share or selection.picks):
+        raise Mistake("needs 'files'." if name == "train" else "needs 'files', or one of 'share', 'where' and 'rows'.")
+    return Split(key, tree.origin.place, selection, None)
+
+
+def reader_parameters(name: str, reader: type) -> Parameters:
+    return Parameters(name, constructor_arguments(reader), reader.__doc__ or "")
+
+
+def _long_form(written: Any) -> Map:
+    if isinstance(written, Map) and "url" in written:
+        return written.having([*written.without(_ADDRESS).items(), ("files", written.only(_ADDRESS))])
+    if isinstance(written, Map):
+        return written if written.short_form is None else merge(_long_form(written.short_form), written)
+    text = written if isinstance(written, Text) else ""
+    is_share, is_range = re.fullmatch(r"[\d.]+ ?%|0?\.\d+", text), re.fullmatch(r"(first|last) [\d.]+ ?%?", text)
+    return Map([("share" if is_share else "rows" if is_range else "files", written)], written.origin)
+
+
+def _reading(dataset: DatasetConfig, key: str, written: Any, own: Map, catalog: Catalog, new: bool) -> Reading:
+    by_column = written if isinstance(written, Map) and not _is_address(written) else {None: written}
+    files = {column and str(column): _names(names) for column, names in by_column.items()}
+    if not files:
+        raise Mistake("needs 'files'.")
+    shared = dataset.tree.without([*SPLITS, *keys_of(Drawing)])
+    tree = merge(shared, own)
+    dataset_key = key.rpartition(".")[0]
+    cells = check(Cells, tree.only(keys_of(Cells)), dataset_key)
+    train = dataset.splits.get("train")
+    usual = train.reading.options["format"] if train and train.reading else None
+    first = next(iter(files.values()))[0]
+    if new and train and train.reading:
+        new = Path(base_name(first)).suffix != Path(base_name(next(iter(train.reading.files.values()))[0])).suffix
+    kind = (not new and cells.format) or _format_of(first, catalog, usual)
+    try:
+        reader = catalog.find(kind)
+    except Mistake as mistake:
+        raise Mistake(Problem(str(mistake), place_of(tree, "format"), f"{dataset_key}.format")) from None
+    parameters = reader_parameters(kind, reader)
+    if usual not in (None, kind):
+        tree.stale |= shared.keys() - own.keys()
+    also = [*keys_of(Cells), *keys_of(Drawing), *SPLITS]
+    for option in own.keys() - {*parameters.arguments, *keys_of(Cells)}:
+        parameters.read(own.only([option]), key, [*also, "files", *keys_of(Selection)], later=parameters.arguments)
+    options = parameters.read(tree.without(keys_of(Cells)), dataset_key, also)
+    saved = {"format": kind, **parameters.saved(options), "missing": cells.missing, "decimal": cells.decimal}
+    instance = reader(**options)
+    if None not in files and hasattr(instance, "aligned"):
+        instance.aligned = True
+    return Reading(files, instance, cells.missing, cells.decimal, saved, options)
+
+
+def _names(written: Any) -> list[str]:
+    names = [_with_sha256(n) if _is_address(n) else n for n in (written if isinstance(written, Items) else [written])]
+    if not names or not all(isinstance(name, Text) for name in names):
+        raise Mistake("files are a path, a glob, a list of those, or a map from column names to those.")
+    return [anchored(name) for name in names]
+
+
+def _is_address(written: Any) -> bool:
+    return isinstance(written, Map) and "url" in written and written.keys() <= set(_ADDRESS)
+
+
+def _with_sha256(address: Map) -> Text:
+    sha256, inside = (
+        f"{mark}{address[key]}" if address.get(key) else "" for key, mark in (("sha256", "#sha256="), ("path", "/"))
+    )
+    return Text(f"{address['url']}{sha256}{inside}", address.origin)
+
+
+def _format_of(name: str, catalog: Catalog, usual: str | None) -> str:
+    def by_extension(text: str, kinds: Any) -> str | None:
+        ending = text.lower().removesuffix(".gz")
+        return next((kind for kind in kinds if ending.endswith(catalog.find(kind).extensions)), None)
+
+    kind = by_extension(base_name(name), catalog.built_in)
+    if not kind and name != "-":
+        path = matches(name)[0]
+        if is_archive(path):
+            inside = files_in(path := unpacked(path))
+            path = inside[0] if len(inside) == 1 else path
+        if path.is_dir():  # a folder of tables, say, is no folder of images
+            names = [file.name for file in files_in(path)[:100]]
+            tables = [by_extension(own, catalog.built_in) for own in names]
+            kind = max(tables, key=tables.count, default=None) or by_extension("/", catalog.names())
+        else:
+            kind = by_extension(path.name, catalog.names())
+    if (kind := kind or usual) is None:
+        what = "standard input has no extension" if name == "-" else f"the extension of {name} names no format"
+        raise Mistake(f"{what}. Set 'format' to one of: {', '.join(catalog.names())}.")
+    return kind

@@ -1,0 +1,127 @@
+"""Streams as Arrow batches: text in place of its ids, numbers in their own units, null where no row is."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from streamrun.config.training import Training
+from streamrun.data.dataset import Rows
+from streamrun.data.tokenising import joined
+from streamrun.engine.evaluate import run_pass
+from streamrun.engine.metrics import Tally
+from streamrun.formats.arrow import as_sequences, from_numpy, shape_of
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC
+from streamrun.graph.dry_run import blank_rows
+from streamrun.graph.node import Node
+from streamrun.graph.routing import Cover, Routes
+from streamrun.graph.spec import MISSING, Spec
+from streamrun.graph.values import Padded, Value, rows_at
+from streamrun.graph.wiring import column_of
+from streamrun.loader.encoded_split import Store
+
+
+class Table:
+    """Some streams of a split. It has every row that any of them covers, within `cover`."""
+
+    def __init__(self, store: Store, streams: Sequence[str], training: Training, cover: Cover | None = None) -> None:
+        self.store, self.graph, self.training = store, store.graph, training
+        self.cover = cover or self.graph.wiring.everywhere
+        self.keys = ["dataset", "row"] if len(self.graph.datasets) > 1 else ["row"]
+        self.headers = {stream: self._header(stream, streams) for stream in streams}
+        self._vocabularies: dict[str, pa.Array] = {}
+        types = {"dataset": pa.string(), "row": pa.int64()}
+        self.schema = pa.schema([*((key, types[key]) for key in self.keys), *map(self._field, self.headers)])
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {
+            header: Spec.of_column(self.schema.field(header).type) if column_of(stream) else self.graph.specs[stream]
+            for stream, header in self.headers.items()
+        }
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        computed = [stream for stream in self.headers if not column_of(stream)]
+        empty = True
+        for batch, routes in run_pass(self.store, [*computed, *self.cover.masks], self.training):
+            dataset, rows = next(self.store.rows_in(batch))
+            cells = {stream: self._cells(stream, rows, routes) for stream in self.headers}
+            kept = np.any([covered for _, covered in cells.values()], 0) & routes.chosen(self.cover).cpu().numpy()
+            keys = [pa.repeat(dataset, rows.size)] * ("dataset" in self.keys) + [pa.array(rows.numbers)]
+            arrays = zip([*keys, *(array for array, _ in cells.values())], self.schema.types, strict=True)
+            result = pa.record_batch(
+                [pa.nulls(rows.size, t) if a is None else a.cast(t) for a, t in arrays], self.schema
+            )
+            if kept.any():
+                empty = False
+                yield result if kept.all() else result.filter(kept)
+        if empty:
+            yield pa.RecordBatch.from_pylist([], self.schema)
+
+    def _header(self, stream: str, streams: Sequence[str]) -> str:
+        if (column := column_of(stream)) is None:
+            return f"pipeline.{stream}" if stream in self.keys else stream
+        return stream if column in (*self.keys, *streams) else column
+
+    def _field(self, stream: str) -> pa.Field:
+        if column := column_of(stream):
+            schemas = (rows.source.table.schema for rows in self.store.rows.values())
+            kinds = {schema.field(column).type for schema in schemas if column in schema.names}
+            kind = next(iter(kinds), pa.string())
+            return pa.field(self.headers[stream], pa.string() if len(kinds) > 1 and not shape_of(kind)[0] else kind)
+        spec = self.graph.specs[stream]
+        names = spec.names or (spec.vocabulary if spec.element == "float" else None)
+        metadata = {"names": json.dumps(names)} if names and spec.shape == (len(names),) else None
+        return pa.field(self.headers[stream], self._arrow(stream, blank_rows(spec)).type, metadata=metadata)
+
+    def _cells(self, stream: str, rows: Rows, routes: Routes) -> tuple[pa.Array | None, np.ndarray]:
+        """A stream's cells for the whole batch, and which rows it covers."""
+        if column := column_of(stream):
+            present = column in rows.source.table.column_names
+            return rows.source.table.take(column, rows.numbers) if present else None, np.full(rows.size, present)
+        if stream not in routes.streams:
+            return None, np.zeros(rows.size, bool)
+        node = self.graph.producers[stream]
+        array = (
+            _row_scores(node, routes) if node.role in (LOSS, METRIC) else self._arrow(stream, routes.streams[stream])
+        )
+        if len(array) == rows.size:
+            return array, np.ones(rows.size, bool)
+        covered = routes.chosen(node.cover).cpu().numpy()
+        return array.take(pa.array(covered.cumsum() - 1, mask=~covered)), covered
+
+    def _arrow(self, stream: str, value: Value) -> pa.Array:
+        spec = self.graph.specs[stream]
+        tensor = value.values[value.mask] if isinstance(value, Padded) else value
+        values: Any = (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+        if spec.scale:
+            values = (values * np.array(spec.scale.std) + np.array(spec.scale.mean)).astype(np.float32)
+        if spec.element == "text":
+            if stream not in self._vocabularies:
+                self._vocabularies[stream] = pa.array(spec.vocabulary, pa.string())
+            array = self._vocabularies[stream].take(pa.array(values.reshape(-1), mask=values.reshape(-1) < 0))
+            for size in reversed(values.shape[1:]):
+                array = pa.FixedSizeListArray.from_arrays(array, size)
+        elif self.graph.producers[stream].role == ENCODER and (spec.vocabulary or spec.element == "float"):
+            array = from_numpy(values, np.isnan(values) if spec.element == "float" else values == MISSING)
+        else:
+            array = from_numpy(values)
+        if isinstance(value, Padded):
+            array = as_sequences(array, value.lengths.cpu().numpy())
+        return joined(array, spec.spacing) if spec.joined else array
+
+
+@torch.no_grad()
+def _row_scores(node: Node, routes: Routes) -> pa.Array:
+    """A loss or a metric as a stream: what it would be for each row alone."""
+    values = routes.shared_rows(node.sources, node.cover)
+    assert values and node.call
+    scores = []
+    for row in range(routes.size(node.cover)):
+        tally = Tally([node], routes.device)
+        tally.add(node.name, node.call(*(rows_at(value, slice(row, row + 1)) for value in values)))
+        scores.append(tally.scores().values[node.name])
+    return pa.array(scores, pa.float32())

@@ -1,0 +1,1 @@
+"""Paths, downloads, archives, hashing and the cache."""

@@ -1,0 +1,1 @@
+"""Readers from files to Arrow batches, and writers from Arrow batches to files."""

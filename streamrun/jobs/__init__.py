@@ -1,0 +1,1 @@
+"""What the commands do: build an experiment, train it, resume it and predict with it."""

@@ -1,0 +1,84 @@
+"""Which exporter runs on which split, with which streams."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from streamrun.config.training import Training
+from streamrun.engine.to_arrow import Table
+from streamrun.errors import Problems
+from streamrun.graph.calling import blamed_on
+from streamrun.graph.declaration import ENCODER, EXPORTER, MODEL
+from streamrun.graph.encoding import SplitRows, columns_read, covered
+from streamrun.graph.graph import Graph
+from streamrun.graph.node import Node
+from streamrun.graph.values import Streams
+from streamrun.graph.wiring import column_of
+from streamrun.jobs.build import Setup
+from streamrun.loader.encoded_split import Store
+
+
+def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
+    by_split: dict[str, list[Node]] = {}
+    files: dict[str, str] = {}
+    problems = Problems()
+    for node in setup.graph.having(EXPORTER):
+        own = [setup.datasets[setup.graph.datasets[index]].config.splits for index in node.cover.datasets]
+        present = [split for split in setup.splits if any(split in splits for splits in own)]
+        for split in dict.fromkeys(getattr(node.instance, "splits", None) or present[-1:]):
+            if split not in present:
+                problems.add(*node.problem(f"there is no {split} split. Its data has: {', '.join(present)}.", "splits"))
+            by_split.setdefault(split, []).append(node)
+            if hasattr(node.instance, "file"):
+                if (file := node.instance.file(node.name, split)) in files:
+                    message = f"would overwrite {file}, which {files[file]} writes. Use {{name}} and {{split}} in it."
+                    problems.add(*node.problem(message, "filename"))
+                files[file] = f"'{node.name}' on {split}"
+    problems.raise_any()
+    return by_split
+
+
+def unlabelled(graph: Graph, stream: str, rows: SplitRows) -> str | None:
+    """The column that these rows lack for a stream, if it is one that no model reads."""
+    if column := column_of(stream):
+        return None if any(column in part.source.table.column_names for part in rows.values()) else column
+    lacking = {
+        node.name: name
+        for node in graph.needed([stream])
+        if node.role == ENCODER
+        for part in covered(graph, node, rows)
+        for name in columns_read(node)
+        if name not in part.source.table.column_names
+    }
+    features = {source for node in graph.needed(_exported(graph)) if node.role == MODEL for source in node.sources}
+    return next(iter(lacking.values())) if lacking and not lacking.keys() & features else None
+
+
+def _exported(graph: Graph) -> list[str]:
+    return [stream for node in graph.having(EXPORTER) for stream in node.sources]
+
+
+def streams_for(graph: Graph, exporter: Node, rows: SplitRows) -> list[str]:
+    """What a store must hold for an exporter. Rows without labels still get their predictions."""
+    computed = (stream for stream in exporter.sources if not column_of(stream) and not unlabelled(graph, stream, rows))
+    return [*computed, *exporter.cover.masks]
+
+
+def table_for(exporter: Node, store: Store, training: Training, say: Callable[[str], None]) -> Table:
+    streams = []
+    for stream in exporter.sources:
+        if column := unlabelled(store.graph, stream, store.rows):
+            say(f"'{exporter.name}' leaves out '{column_of(stream) or stream}': these rows have no column '{column}'.")
+        else:
+            streams.append(stream)
+    return Table(store, streams or exporter.sources, training, exporter.cover)
+
+
+def run_exporter(
+    exporter: Node, store: Store, split: str, folder: Path, training: Training, say: Callable[[str], None]
+) -> Path | None:
+    table = table_for(exporter, store, training, say)
+    with blamed_on(exporter):
+        written: Path | None = exporter.instance.write(
+            Streams(exporter.name, split, folder, table.specs, table.batches, say)
+        )
+    return written

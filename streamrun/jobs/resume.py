@@ -1,0 +1,181 @@
+"""What a run has saved, and whether an experiment can go on from it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from streamrun.config.yaml_text import to_yaml
+from streamrun.engine.trainer import Loop
+from streamrun.errors import Mistake, Problem, Problems, shown
+from streamrun.files.cache import key_of
+from streamrun.graph import encoding
+from streamrun.graph.declaration import ENCODER, EXPORTER
+from streamrun.jobs.build import Setup
+from streamrun.jobs.provenance import data_fingerprints
+from streamrun.rundir import checkpoints
+from streamrun.rundir.directory import RunDirectory
+
+# Parameters have done their work in other keys, and files are compared by content.
+_NEVER_COMPARED = re.compile(r"parameters(\..*)?|data\.[^.]+\.\w+\.files(\..*)?")
+_CAN_CHANGE = re.compile(
+    r"pipeline\.[^.]+\.lr|training\.("
+    r"epochs|steps|warmup|clip_norm|clip_value|validate_every|finish_curriculum|log_every|checkpoint_every|"
+    r"checkpoint_seconds|keep|device|precision|threads|scoring_batch_size|capture|deterministic|rank_timeout|"
+    r"trackers|optimizer\.(lr|weight_decay|betas|eps)|schedule(\..*)?|stop_at(\..*)?|early_stopping(\.patience|\.min_delta)?)"
+)
+_LIMITS = ("training.epochs", "training.steps")
+_STOPPING_RULES = ("training.early_stopping", "training.stop_at")
+_CHOSEN_BY_MACHINE = ("threads", "scoring_batch_size")
+_ABSENT = "not set"
+
+
+@dataclass
+class Saved:
+    """All that going on needs. The leader reads it and sends it to the other ranks."""
+
+    record: dict[str, Any]
+    fitted: dict[str, Any] | None = None  # None, like `last`, before the first checkpoint
+    last: tuple[dict[str, Any], dict[str, Any]] | None = None  # its weights, and the rest
+    is_complete: bool = False  # finished, and its config.yaml asks for no more
+
+    @classmethod
+    def read(cls, directory: RunDirectory) -> "Saved":
+        saved, present = cls(directory.read_record()), directory.checkpoints()
+        if present or saved.record["status"] == "finished":
+            saved.last = _, state = checkpoints.read(directory.checkpoint("last"))
+            saved.fitted = json.loads(checkpoints.read_sealed(directory.encoders))
+            if "loop" not in state:
+                raise Mistake(f"{shown(directory.checkpoint('last'))} holds only weights, so it cannot be continued.")
+            if "best" not in state["twins"] and ("best" in present or state["loop"]["standing"]["history"]):
+                checkpoints.read_sealed(directory.checkpoint("best"))
+        if saved.record["status"] == "finished" and directory.config.is_file():
+            saved.is_complete = directory.config.read_bytes() == to_yaml(saved.record["config"]).encode()
+        return saved
+
+
+def adopt_choices(setup: Setup, saved: Saved) -> None:
+    """What the config leaves to the machine stays as the run's first machine chose it."""
+    for name in _CHOSEN_BY_MACHINE:
+        if _written(setup, f"training.{name}") is None:
+            setattr(setup.experiment.training, name, saved.record["config"]["training"][name])
+
+
+def share_threads(setup: Setup, from_own_config: bool) -> None:
+    """More ranks than before cannot each have the threads that were chosen for fewer."""
+    training, overridden = setup.experiment.training, "training.threads" in dict(setup.experiment.overrides)
+    if not (overridden if from_own_config else _written(setup, "training.threads")):
+        training.threads = min(training.threads or 1, torch.get_num_threads())
+
+
+def changes(setup: Setup, saved: Saved) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each key that differs."""
+    found = _differences(saved.record["config"], json.loads(json.dumps(setup.resolved())), "")
+    return {
+        key: (old, new)
+        for key, old, new in found
+        # A key that the record lacks and nobody wrote is a default that a later release has added.
+        if not _NEVER_COMPARED.fullmatch(key) and (old is not _ABSENT or _written(setup, key) is not None)
+    }
+
+
+def require_continuable(setup: Setup, saved: Saved, directory: RunDirectory, may_change: bool) -> None:
+    problems, changed = Problems(), changes(setup, saved)
+    for key, (old, new) in changed.items():
+        if _can_change(key, setup, saved):
+            advice = None if may_change else f"To change it, run: streamrun train --resume {directory} {key}=..."
+        else:
+            advice = "A run cannot go on with that changed. Start a new one, in another directory."
+        if advice:
+            message = f"is {_spelt(new)} here, and {_spelt(old)} in {directory}. {advice}"
+            problems.add(message, setup.experiment.place(key), key)
+    if not problems.found:  # another seed or share also gives other rows
+        for problem in _changed_data(setup, saved.record["data"]):
+            problems.add(*problem)
+    if not problems.found:
+        for name, digest in named_files(setup).items():
+            if digest != saved.record["named_files"].get(name):
+                message = "the files that its cells name have changed since the run began."
+                problems.add(*setup.graph.nodes[name].problem(f"{message} Restore them, or start a new run."))
+    problems.raise_any()
+
+
+def named_files(setup: Setup) -> dict[str, str]:
+    """A digest for each encoder that reads files of its own, as `image` does for a column of paths."""
+    graph, splits = setup.graph, list(map(setup.rows, setup.splits))
+    found = {node.name: [encoding.named_files(graph, node, rows) for rows in splits] for node in graph.having(ENCODER)}
+    return {name: key_of(digests) for name, digests in found.items() if any(digests)}
+
+
+def require_steps_left(loop: Loop, setup: Setup, saved: Saved, directory: RunDirectory) -> None:
+    """A changed stopping rule revokes an early stop. A new limit must leave something to train."""
+    changed = changes(setup, saved)
+    if any(key.startswith(_STOPPING_RULES) for key in changed):
+        loop.progress.stopped = None
+    if (reason := loop.reason()) and (saved.record["status"] == "finished" or changed.keys() & _LIMITS):
+        remedy = " or ".join(_STOPPING_RULES if loop.progress.stopped else _LIMITS)
+        raise Mistake(
+            f"{directory} would take no further step after step {loop.progress.step:,} ({reason}). Change {remedy}."
+        )
+
+
+def _can_change(key: str, setup: Setup, saved: Saved) -> bool:
+    section, name, parameter, *_ = [*key.split("."), "", ""]
+    if section == "training" and name in ("batch_size", "accumulate"):
+        return _splits_batches(setup, saved.record["config"]["training"])
+    if section == "pipeline" and (node := setup.graph.nodes.get(name)) and node.role == EXPORTER:
+        return bool(parameter) or name not in saved.record["config"]["pipeline"]
+    return bool(_CAN_CHANGE.fullmatch(key))
+
+
+def _splits_batches(setup: Setup, old: Mapping[str, Any]) -> bool:
+    """Each step has as many rows as before, in smaller batches: the way out of running out of memory."""
+    new = setup.experiment.training
+    factor, rest = divmod(new.accumulate, old["accumulate"])
+    size = new.batch_size
+    joined = {name: rows * factor for name, rows in size.items()} if isinstance(size, dict) else size * factor
+    return not rest and joined == old["batch_size"]
+
+
+def _changed_data(setup: Setup, recorded: Mapping[str, Any]) -> Iterator[Problem]:
+    for name, now in data_fingerprints(setup).items():
+        then = recorded[name]
+        splits = [split for split, rows in now["splits"].items() if rows != then["splits"].get(split)]
+        other = [file for file, digest in now["files"].items() if digest not in then["files"].values()]
+        gone = [file for file, digest in then["files"].items() if digest not in now["files"].values()]
+        if splits:
+            files = other or gone
+            cause = (
+                f"{_listed(files)} {'changed' if other else 'went missing'}" if files else "the files' order changed"
+            )
+            message = f"the {' and '.join(splits)} rows are not those that the run began with: {cause}."
+            place = setup.experiment.place(f"data.{name}.{splits[0]}")
+            yield Problem(f"{message} Restore the data, or start a new run.", place, f"data.{name}")
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name, _ABSENT), new.get(name, _ABSENT), f"{key}.{name}" if key else name)
+        if key == "data" and old.keys() == new.keys() and list(old) != list(new):  # the order lays out a batch
+            yield key, list(old), list(new)
+    elif old != new:
+        yield key, old, new
+
+
+def _written(setup: Setup, key: str) -> Any:
+    tree: Any = setup.experiment.tree
+    for name in key.split("."):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def _spelt(value: Any) -> str:
+    return _ABSENT if value is None else value if isinstance(value, str) else json.dumps(value)[:80]
+
+
+def _listed(files: list[str]) -> str:
+    return ", ".join(files[:3]) + f" and {len(files) - 3:,} more" * (len(files) > 3)

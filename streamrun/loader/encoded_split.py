@@ -1,0 +1,190 @@
+"""The encoded streams of one split, from which a batch is a gather."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamrun.data.dataset import Rows
+from streamrun.errors import Mistake, Problem, Problems, nearest, shown, suggest
+from streamrun.graph import encoding
+from streamrun.graph.declaration import ENCODER
+from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.graph import Graph
+from streamrun.graph.node import Node
+from streamrun.graph.routing import spans
+from streamrun.graph.values import Padded
+from streamrun.loader import prefetch
+from streamrun.loader.batch_sampler import Batch
+
+EXPAND_ONCE_BYTES = 2**26  # larger streams stay compact, and are expanded batch by batch
+
+
+class Layout(NamedTuple):
+    """All that decides a batch's shapes. Batches of one layout can replay one CUDA graph."""
+
+    counts: tuple[int, ...]
+    times: tuple[int, ...] = ()  # the padded length of each stored sequence
+
+
+class Store:
+    def __init__(self, graph: Graph, rows: encoding.SplitRows, streams: Iterable[str]) -> None:
+        """Encodes what `streams` need, and puts it on the graph's device."""
+        self.graph, self.rows, self.wanted = graph, rows, list(streams)
+        self.sizes = [rows[name].size if name in rows else 0 for name in graph.datasets]
+        self.size = sum(self.sizes)
+        self.starts = np.cumsum([0, *self.sizes]).tolist()
+        self.notes: Counter[str] = Counter()
+        self.stored: dict[str, Stored] = {}
+        self.computed_once: list[str] = []  # the frozen components whose outputs are stored
+        self.bucketed = False  # pads sequences to a few lengths, so that few layouts occur
+        self._sent: list[str] = []  # the streams that stay on the host
+        self._prefetcher: prefetch.Prefetcher | None = None
+        self._everything = frozenset(index for index, size in enumerate(self.sizes) if size)
+        problems = Problems()
+        for node in graph.needed(self.wanted):
+            if node.role == ENCODER and (parts := encoding.covered(graph, node, rows)):
+                with problems.collect():
+                    require_columns(node, parts)
+                    self.add(node.name, Stored(encoding.encode_split(graph, node, parts, self.notes), node.call))
+        problems.raise_any()
+        self._check_alignment()
+
+    def add(self, name: str, stored: Stored) -> None:
+        stored.on_host = not fits(stored.values.nbytes, self.graph.device)
+        if not stored.on_host:
+            stored.to(self.graph.device)
+            expanded_bytes = 4 * len(stored.values) * np.prod(self.graph.specs[name].item_shape)
+            if stored.expand and not stored.is_sequence and expanded_bytes <= EXPAND_ONCE_BYTES:
+                stored = Stored(stored.expand(stored.values.clone()).contiguous())  # `expand` may work in place
+        self.stored[name] = stored
+        self.keep_only(self.stored)
+
+    def keep_only(self, names: Container[str]) -> None:
+        self.stored = {name: stored for name, stored in self.stored.items() if name in names}
+        self._sent = [name for name, stored in self.stored.items() if stored.on_host]
+        mapped = sum(stored.values.nbytes for stored in self.stored.values() if stored.values.is_cpu)
+        self._prefetcher = (
+            prefetch.Prefetcher(self._touch, mapped / self.size) if mapped >= prefetch.FROM_BYTES else None
+        )
+
+    def prefetch(self, positions: np.ndarray, done: int) -> None:
+        """Says which rows an epoch holds, and how many of them have been fed."""
+        if self._prefetcher:
+            self._prefetcher.ahead(positions, done)
+
+    def in_order(self, batch_size: int) -> Iterator[Batch]:
+        """Every row once, in source order. A batch holds rows of one data set."""
+        for dataset, size in enumerate(self.sizes):
+            for start in range(0, size, batch_size):
+                positions = np.arange(start, min(size, start + batch_size)) + self.starts[dataset]
+                yield Batch(tuple(len(positions) * (other == dataset) for other in range(len(self.sizes))), positions)
+
+    def rows_in(self, batch: Batch) -> Iterator[tuple[str, Rows]]:
+        """A batch's rows in their sources, by data set, in the batch's order."""
+        for dataset, positions in enumerate(np.split(batch.positions, np.cumsum(batch.counts)[:-1])):
+            if len(positions):
+                name = self.graph.datasets[dataset]
+                yield name, self.rows[name].taking(positions - self.starts[dataset])
+
+    def feed(self, batch: Batch) -> tuple[Layout, list[Tensor]]:
+        """The host's part of a batch: its layout, and the tensors that differ between batches of that layout."""
+        times = [
+            self._padded_length(stored.longest(self._index(name, batch.counts, batch.positions)))
+            for name, stored in self.stored.items()
+            if stored.is_sequence
+        ]
+        layout, fed = Layout(batch.counts, tuple(times)), [torch.from_numpy(batch.positions)]
+        return layout, fed + self._gather_on_host(layout, fed[0]) if self._sent else fed
+
+    def streams(self, layout: Layout, fed: list[Tensor]) -> dict[str, Any]:
+        """The device's part. A stream with no rows in the batch is absent."""
+        streams = {}
+        times, sent = iter(layout.times), 1
+        for name, stored in self.stored.items():
+            index, time = self._index(name, layout.counts, fed[0]), next(times) if stored.is_sequence else 0
+            if not index.shape[0]:
+                continue
+            if stored.on_host:
+                own = fed[sent : (sent := sent + 1 + stored.is_sequence)]
+                # A copy, since `expand` and components may work in place, and a step may be run again.
+                streams[name] = stored.expanded(Padded(own[0].clone(), own[1]) if own[1:] else own[0].clone())
+            else:
+                streams[name] = stored.expanded(stored.gather(index, time))
+        return streams
+
+    def _gather_on_host(self, layout: Layout, positions: Tensor) -> list[Tensor]:
+        """In pinned memory, so that the copy and the next gather overlap the step."""
+        tensors: list[Tensor] = []
+        times = iter(layout.times)
+        for name, stored in self.stored.items():
+            index, time = self._index(name, layout.counts, positions), next(times) if stored.is_sequence else 0
+            if stored.on_host and index.shape[0]:
+                value = stored.gather(index, time)
+                tensors += value if isinstance(value, Padded) else [value]
+        return [tensor.pin_memory() for tensor in tensors] if self.graph.device.type == "cuda" else tensors
+
+    def _touch(self, positions: np.ndarray) -> None:
+        ordered = np.sort(positions)
+        counts = tuple(np.diff(np.searchsorted(ordered, self.starts)).tolist())
+        for name, stored in self.stored.items():
+            if stored.values.is_cpu and stored.values.numel():
+                prefetch.touch_rows(stored, self._index(name, counts, ordered))
+
+    def _padded_length(self, longest: int) -> int:
+        step = max(8, 2 ** (longest.bit_length() - 2)) if self.bucketed else 1
+        return int(-(-longest // step) * step)
+
+    def _index(self, name: str, counts: tuple[int, ...], positions: Any) -> Any:
+        """Where a batch's rows lie in a stream that may leave out some data sets."""
+        datasets = self.graph.covers[name].datasets
+        if datasets >= self._everything:
+            return positions
+        pieces, stored_before = [], 0
+        for dataset in sorted(datasets):
+            for start, stop in spans(counts, self.graph.wiring.everywhere.datasets, frozenset({dataset})):
+                shift = self.starts[dataset] - stored_before
+                pieces.append(positions[start:stop] - shift if shift else positions[start:stop])
+            stored_before += self.sizes[dataset]
+        join: Any = torch.cat if isinstance(positions, Tensor) else np.concatenate
+        return pieces[0] if len(pieces) == 1 else join([positions[:0], *pieces])
+
+    def _check_alignment(self) -> None:
+        for node, *names in self.graph.aligned:
+            if not all(name in self.stored for name in names):
+                continue
+            for batch in self.in_order(2**20):
+                if not any(batch.counts[dataset] for dataset in node.cover.datasets):
+                    continue
+                first, second = (
+                    self.stored[n].host_lengths[self._index(n, batch.counts, batch.positions)] for n in names
+                )
+                differ = first != second
+                for mask in node.cover.masks & self.stored.keys():
+                    differ &= self.stored[mask].values.cpu().numpy()[self._index(mask, batch.counts, batch.positions)]
+                for row in np.flatnonzero(differ)[:1]:
+                    _, rows = next(self.rows_in(batch))
+                    found = f"'{names[0]}' has {first[row]} items and '{names[1]}' {second[row]}"
+                    message = f"needs sequences of one length: {found}."
+                    raise Mistake(Problem(message, rows.source.place(int(rows.numbers[row])), node.key))
+
+
+def fits(size: int, device: torch.device) -> bool:
+    """Whether so many more bytes leave half of a device's memory for the model. On a CPU, a map is as good."""
+    if device.type != "cuda":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    return size <= max(EXPAND_ONCE_BYTES, free - total / 2)
+
+
+def require_columns(node: Node, parts: Iterable[Rows]) -> None:
+    for part in parts:
+        present = part.source.table.column_names
+        for name in encoding.columns_read(node):
+            if name not in present:
+                hint = suggest(name, present) if nearest(name, present) else ""
+                file = shown(part.source.locate(0)[0])
+                raise Mistake(Problem(f"there is no column '{name}', which '{node.name}' needs.{hint}", file))

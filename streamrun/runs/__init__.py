@@ -1,1 +1,0 @@
-"""The run directory, and the jobs that fill and read it."""

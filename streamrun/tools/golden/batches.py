@@ -1,0 +1,169 @@
+"""The batches that a golden file holds, computed so that only the config, the data and the code decide them."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from streamrun.config.experiment import read_experiment
+from streamrun.config.layers import Overrides
+from streamrun.data.dataset import Rows
+from streamrun.engine.device import precision, torch_settings
+from streamrun.engine.diagnosis import explain
+from streamrun.errors import Mistake, Problems, suggest
+from streamrun.formats.arrow import whole
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC
+from streamrun.graph.model import ComponentError, Program
+from streamrun.graph.random_state import get_state, seed_all, set_state
+from streamrun.graph.routing import Routes
+from streamrun.graph.values import Gathered
+from streamrun.graph.wiring import column_of
+from streamrun.jobs.build import Config, Setup, prepare
+from streamrun.jobs.listener import Listener
+from streamrun.jobs.sampling import plan_for
+from streamrun.jobs.trained_run import TrainedRun
+from streamrun.loader.batch_sampler import Batch
+from streamrun.loader.encoded_split import Store
+from streamrun.tools.golden.parts import Parts, of_column, of_value
+from streamrun.tools.golden.settings import Settings
+
+SEED = 0  # where the config has none
+
+
+class Found(NamedTuple):
+    parts: Parts
+    place: Callable[[int], str]  # where one of its rows lies in the data files
+
+
+class Batches:
+    """On `train`, the first epoch of the training plan, in training mode. On other splits, the rows in order."""
+
+    def __init__(self, source: Config, overrides: Overrides, settings: Settings, listener: Listener) -> None:
+        self.settings = settings
+        if isinstance(source, Path) and source.is_dir():
+            run = TrainedRun(source, overrides, settings.streams)
+            self.setup, self.rows = run.setup, run.rows(settings.split, listener)
+        else:
+            self.setup = _seeded_setup(source, overrides, settings.streams)
+            self.rows = self.setup.rows(settings.split)
+        self.graph, self.training = self.setup.graph, self.setup.experiment.training
+        # Neither is left to the machine, since both change the bits.
+        self.training.threads = 1
+        if self.training.device == "auto":
+            self.graph.to(torch.device("cpu"))
+        self.streams = self._streams()
+        self._number = 0
+        for node in self.graph.nodes.values():
+            if node.call and node.role != ENCODER:
+                node.call = self._with_own_seed(node.name, node.call)
+
+    def computed(self) -> Generator[dict[str, Found], None, None]:
+        """A stream with no rows in a batch is absent from it."""
+        graph, state = self.graph, get_state(self.graph.device)
+        computed = [stream for stream in self.streams.values() if not column_of(stream)]
+        try:
+            with torch_settings(self.training, graph.device):
+                self._seed("encoders")
+                store = Store(graph, self.rows, computed)
+                program = Program(graph, computed, store.stored)
+                graph.set_training(self.settings.split == "train" and not self.settings.evaluation)
+                for number, batch in enumerate(itertools.islice(self._plan(store), self.settings.batches)):
+                    self._number = number
+                    routes = self._run(store, program, batch)
+                    found = {name: self._found(stream, store, batch, routes) for name, stream in self.streams.items()}
+                    yield {name: value for name, value in found.items() if value}
+        finally:
+            set_state(graph.device, state)
+
+    def _streams(self) -> dict[str, str]:
+        """By the name that each has in the file."""
+        graph = self.graph
+        columns = {name for rows in self.rows.values() for name in rows.source.table.column_names}
+        every = [stream for stream in graph.covers if column_of(stream) in columns]
+        every += [
+            s for s, node in graph.producers.items() if not column_of(s) and node.declaration.returns is not Gathered
+        ]
+        names = {
+            stream: own if (own := column_of(stream)) and own not in graph.wiring.nodes else stream for stream in every
+        }
+        for name in self.settings.streams:
+            if graph.wiring.resolve(name) not in names:
+                raise Mistake(
+                    f"'{name}' has no value for a batch of {self.settings.split}.{suggest(name, names.values())}"
+                )
+        return {names[stream]: stream for stream in [*map(graph.wiring.resolve, self.settings.streams)] or every}
+
+    def _plan(self, store: Store) -> Iterator[Batch]:
+        if self.settings.split != "train":
+            return store.in_order(self.training.rows_per_batch)
+        scorers = [node.name for node in self.graph.having(LOSS, METRIC) if node.declaration.returns is not Gathered]
+        if self.training.similar_lengths and scorers:
+            store = Store(self.graph, self.rows, scorers)  # the sequences that training has, whichever are recorded
+        epoch = plan_for(self.setup, store).epoch(0)
+        return (epoch[index] for index in range(len(epoch)))
+
+    def _run(self, store: Store, program: Program, batch: Batch) -> Routes:
+        layout, fed = store.feed(batch)
+        self._seed("encoders")
+        try:
+            with torch.no_grad(), precision(self.training, self.graph.device):
+                return program.run(store.streams(layout, [part.to(self.graph.device) for part in fed]), batch.counts)
+        except ComponentError as error:
+            raise explain(error, f"In batch {self._number}", store, [batch]) from error
+
+    def _found(self, stream: str, store: Store, batch: Batch, routes: Routes) -> Found | None:
+        pieces = [rows for _, rows in store.rows_in(batch)]
+        if column := column_of(stream):
+            pieces = [rows for rows in pieces if column in rows.source.table.column_names]
+            if not pieces:
+                return None
+            return Found(of_column(_cells(pieces, column)), lambda row: _place(pieces, row, column))
+        if stream not in routes.streams:
+            return None
+        node = self.graph.producers[stream]
+        parts = of_value(routes.streams[stream], self.graph.specs[stream], hasattr(node.instance, "fills_padding"))
+        return Found(parts, lambda row: _place(pieces, int(routes.chosen(node.cover).nonzero()[row]), None))
+
+    def _with_own_seed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        """So that a component's draws do not depend on which others run."""
+
+        def seeded(*values: Any) -> Any:
+            self._seed(name)
+            return call(*values)
+
+        return seeded
+
+    def _seed(self, name: str) -> None:
+        seed_all(self.graph.device, self.setup.experiment.seed, "golden", name, self._number)
+
+
+def _seeded_setup(source: Config, overrides: Overrides, streams: list[str]) -> Setup:
+    prune = bool(streams)
+    with suppress(Mistake):  # `prepare` reports it, with the others
+        experiment = read_experiment(source, overrides, Problems())
+        if experiment.tree.get("seed") is None:
+            overrides = {**overrides, "seed": SEED} if isinstance(overrides, Mapping) else [*overrides, f"seed={SEED}"]
+        if experiment.training.similar_lengths or experiment.training.streams_named():
+            prune = False  # the plan reads other streams
+    return prepare(source, overrides, streams=streams, prune=prune)
+
+
+def _cells(pieces: list[Rows], column: str) -> pa.Array:
+    """In the batch's order. Where data sets give the column different types, it is recorded as text."""
+    arrays = [rows.source.table.take(column, rows.numbers) for rows in pieces]
+    if len({array.type for array in arrays}) > 1:
+        return pa.array(
+            [None if cell is None else str(cell) for array in arrays for cell in array.to_pylist()], pa.string()
+        )
+    return whole(pa.chunked_array(arrays))
+
+
+def _place(pieces: list[Rows], row: int, column: str | None) -> str:
+    starts = np.cumsum([0, *(rows.size for rows in pieces)])
+    index = int(np.searchsorted(starts, row, side="right")) - 1
+    return pieces[index].source.place(int(pieces[index].numbers[row - starts[index]]), column)
