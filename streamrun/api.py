@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streamrun.config.layers import Overrides
 from streamrun.data.dataset import Rows
-from streamrun.data.in_memory import GivenSource
+from streamrun.data.in_memory import InMemorySource
 from streamrun.errors import Mistake
 from streamrun.jobs import train as train_job
 from streamrun.jobs.listener import Listener
@@ -88,7 +88,7 @@ class Run:
         else:
             like = job.dataset_named(dataset)
             columns = job.graph.wiring.columns[like.name] or {}
-            source = GivenSource(data, like, {name for name, spec in columns.items() if spec.element == "text"})
+            source = InMemorySource(data, like, {name for name, spec in columns.items() if spec.element == "text"})
             label, rows = "data", {like.name: Rows(source, np.arange(len(source.table)))}
         exporters = [] if job.streams else [n for n in job.exporters(label, True) if hasattr(n.instance, "dialect")]
         if not job.streams and len(exporters) != 1:

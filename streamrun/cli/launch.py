@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.engine.neighbours import Neighbours
 from streamrun.errors import Failure, Interrupted, Mistake
 
@@ -54,5 +54,5 @@ def _be_rank(job: Callable[..., Any], rank: int, size: int, folder: str, neighbo
         neighbours.become(rank)
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     store = torch.distributed.FileStore(os.path.join(folder, "store"), -1)
-    with Ranks.joined(rank, size, store, neighbours) as ranks:
+    with Distributed.joined(rank, size, store, neighbours) as ranks:
         return job(ranks=ranks)

@@ -13,7 +13,7 @@ from streamrun.data.source import Source
 from streamrun.data.splits import divide
 from streamrun.errors import Mistake, Problems, shown
 from streamrun.files.cache import key_of
-from streamrun.files.cached_arrays import Open, bundle
+from streamrun.files.cached_arrays import Open, cached_arrays
 
 
 class Rows(NamedTuple):
@@ -53,7 +53,7 @@ class Dataset:
     def __init__(self, config: DatasetConfig, wanted: Mapping[str, bool], seed: int) -> None:
         """`wanted` holds the columns that the config uses, each with whether only its numbers are."""
         self.config, self.name = config, config.name
-        self.seed = seed if config.drawing.seed is None else config.drawing.seed
+        self.seed = seed if config.split_settings.seed is None else config.split_settings.seed
         self.wanted = list(dict.fromkeys([*wanted, *config.columns]))
         self.numeric = [name for name, is_numeric in wanted.items() if is_numeric and name not in config.columns]
         self.sources: dict[str, Source] = {}
@@ -94,9 +94,9 @@ class Dataset:
 
         def key() -> str:
             own = {name: split.selection for name, split in self.config.splits.items() if self.owner(name) == owner}
-            return key_of(source.key, own, self.config.drawing, self.name, self.seed)
+            return key_of(source.key, own, self.config.split_settings, self.name, self.seed)
 
-        facts, parts = bundle("splits", key, make, source.is_large)
+        facts, parts = cached_arrays("splits", key, make, source.is_large)
         found = {name: Rows(source, parts[name].view(dtype)) for name, (dtype, _) in facts.items()}
         source.digests |= {id(rows.numbers): (rows.numbers, facts[name][1]) for name, rows in found.items()}
         return found

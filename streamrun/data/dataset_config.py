@@ -10,7 +10,7 @@ from streamrun.config.layers import COMMAND_LINE
 from streamrun.config.signature import Parameters, constructor_arguments
 from streamrun.config.tree import Items, Map, Text, merge, place_of
 from streamrun.config.values import OneOrMore, Section
-from streamrun.data.selection import Drawing, Selection
+from streamrun.data.selection import Selection, SplitSettings
 from streamrun.errors import Mistake, Problem, Problems, suggest
 from streamrun.files.archives import is_archive, unpacked
 from streamrun.files.fingerprints import files_in
@@ -57,13 +57,13 @@ class DatasetConfig:
     name: str
     tree: Map
     splits: dict[str, Split] = field(default_factory=dict)
-    drawing: Drawing = field(default_factory=Drawing)
+    split_settings: SplitSettings = field(default_factory=SplitSettings)
 
     @property
     def columns(self) -> list[str]:
         """Those that the splits are made by."""
         picking = (column for split in self.splits.values() for column in split.selection.where or ())
-        return [*filter(None, [self.drawing.stratify, self.drawing.group]), *picking]
+        return [*filter(None, [self.split_settings.stratify, self.split_settings.group]), *picking]
 
     def saved(self) -> dict[str, Any]:
         shared = self.splits["train"].reading
@@ -78,7 +78,7 @@ class DatasetConfig:
                 entry |= {key: value for key, value in reading.options.items() if (key, value) not in result.items()}
             if entry:
                 splits[name] = entry
-        return result | _given(self.drawing) | splits
+        return result | _given(self.split_settings) | splits
 
 
 def declare_dataset(name: str, tree: Map, catalog: Catalog, problems: Problems) -> DatasetConfig:
@@ -98,22 +98,22 @@ def declare_dataset(name: str, tree: Map, catalog: Catalog, problems: Problems) 
 
 
 def _declare_drawing(config: DatasetConfig) -> None:
-    tree, key = config.tree.only(keys_of(Drawing)), f"data.{config.name}"
+    tree, key = config.tree.only(keys_of(SplitSettings)), f"data.{config.name}"
     for split in SPLITS:
         if isinstance(written := config.tree.get(split), Map):
             for word, column in written.only(_ALSO_IN_A_SPLIT).items():
                 if tree.setdefault(word, column) != column:
                     message = f"holds for the whole data set, and is '{tree[word]}' already."
                     raise Mistake(Problem(message, place_of(written, word), f"{key}.{split}.{word}"))
-    config.drawing = drawing = check(Drawing, tree, key)
-    if drawing.folds:
+    config.split_settings = settings = check(SplitSettings, tree, key)
+    if settings.folds:
         # A share in a file is what `folds` on the command line is meant to replace.
         if (old := config.splits.get("validation")) and (not old.selection.share or old.place == COMMAND_LINE):
             raise Mistake(Problem("'folds' makes the validation split. Set this to null.", old.place, old.key))
         config.splits["validation"] = Split(f"{key}.folds", place_of(tree, "folds"), Selection(), None)
         config.splits = {name: config.splits[name] for name in SPLITS if name in config.splits}
     elif not any(split.selection.share for split in config.splits.values()):
-        for word in _given(drawing):
+        for word in _given(settings):
             raise Mistake(Problem("has no effect without a share or folds.", place_of(tree, word), f"{key}.{word}"))
 
 
@@ -160,7 +160,7 @@ def _reading(dataset: DatasetConfig, key: str, written: Any, own: Map, catalog: 
     files = {column and str(column): _names(names) for column, names in by_column.items()}
     if not files:
         raise Mistake("needs 'files'.")
-    shared = dataset.tree.without([*SPLITS, *keys_of(Drawing)])
+    shared = dataset.tree.without([*SPLITS, *keys_of(SplitSettings)])
     tree = merge(shared, own)
     dataset_key = key.rpartition(".")[0]
     cells = check(Cells, tree.only(keys_of(Cells)), dataset_key)
@@ -177,7 +177,7 @@ def _reading(dataset: DatasetConfig, key: str, written: Any, own: Map, catalog: 
     parameters = reader_parameters(kind, reader)
     if usual not in (None, kind):
         tree.stale |= shared.keys() - own.keys()
-    also = [*keys_of(Cells), *keys_of(Drawing), *SPLITS]
+    also = [*keys_of(Cells), *keys_of(SplitSettings), *SPLITS]
     for option in own.keys() - {*parameters.arguments, *keys_of(Cells)}:
         parameters.read(own.only([option]), key, [*also, "files", *keys_of(Selection)], later=parameters.arguments)
     options = parameters.read(tree.without(keys_of(Cells)), dataset_key, also)

@@ -17,7 +17,7 @@ from streamrun.formats.readers.headers import matched
 NAME = "the given data"
 
 
-class GivenSource(Source):
+class InMemorySource(Source):
     """Only the columns that `like` uses are converted. A path in a cell starts from the working directory."""
 
     def __init__(self, data: Any, like: Dataset, text_columns: Container[str]) -> None:

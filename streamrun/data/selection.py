@@ -64,7 +64,7 @@ class Selection(Section):
         return self
 
 
-class Drawing(Section):
+class SplitSettings(Section):
     """How a data set's shares and folds are drawn."""
 
     stratify: str | None = None
@@ -74,7 +74,7 @@ class Drawing(Section):
     seed: Annotated[NonNegative, Field(lt=2**63)] | None = None
 
     @model_validator(mode="after")
-    def _one_of_the_folds(self) -> "Drawing":
+    def _one_of_the_folds(self) -> "SplitSettings":
         if self.folds:
             self.fold = self.fold or 0
         if self.fold is not None and not self.folds:

@@ -21,7 +21,7 @@ from streamrun.data.table import Table
 from streamrun.errors import STANDARD_INPUT, Mistake, Problem, shown
 from streamrun.files import progress
 from streamrun.files.cache import key_of
-from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, cached_arrays
 from streamrun.files.code_version import code_version
 from streamrun.files.fingerprints import fingerprint, fingerprint_options, marks_of
 from streamrun.files.parallel import in_order
@@ -54,7 +54,7 @@ class Source:
         self.table = self._load(sorted(numeric) if self.is_large and None in self.files else [], self.notes)
 
     def _load(self, numeric: Sequence[str], notes: list[str]) -> Table:
-        facts, parts = bundle(
+        facts, parts = cached_arrays(
             "tables", lambda: key_of(self.key, numeric), partial(self._decode, numeric), self.is_large
         )
         notes += facts["notes"]

@@ -6,7 +6,7 @@ import pyarrow as pa
 from streamrun.config.tree import place_of
 from streamrun.data import cells
 from streamrun.data.dataset_config import DatasetConfig, Split
-from streamrun.data.selection import Drawing, row_range
+from streamrun.data.selection import SplitSettings, row_range
 from streamrun.data.source import Source
 from streamrun.errors import Mistake, Problem, shown, suggest
 from streamrun.seeds import generator
@@ -75,8 +75,8 @@ def _picked(split: Split, source: Source) -> np.ndarray:
 
 def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, seed: int) -> dict[str, np.ndarray]:
     """Shares are of `whole`. Each split is a stretch of one random order of the rows, or of their groups."""
-    drawing, size = config.drawing, int(free.sum())
-    if getattr(source.reading.reader, "overlap", 0) and drawing.group != "file":
+    settings, size = config.split_settings, int(free.sum())
+    if getattr(source.reading.reader, "overlap", 0) and settings.group != "file":
         message = "its rows overlap, so a random draw would hold text that training has seen."
         drawn = next(split for split in config.splits.values() if not split.reading and not split.selection.picks)
         raise _mistake(drawn, f"{message} Take a range, such as 'last 10%', or set 'group: file'.")
@@ -85,7 +85,7 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
     generator(seed, "split", config.name).shuffle(order)
     sizes = None if groups is None else np.bincount(groups)
     if (classes := _codes(config, "stratify", source, free)) is not None:
-        order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes, drawing)
+        order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes, settings)
     edges = None if sizes is None else np.concatenate([[0], np.cumsum(sizes[order])])
 
     def cut(rows: float, least: int, most: int) -> int:
@@ -100,12 +100,12 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
         stretches["test"] = slice(first := cut(round(shares["test"] * whole), 1, len(order)))
     if "validation" in shares:
         stretches["validation"] = slice(cut(size - round(shares["validation"] * whole), first, len(order) - 1), None)
-    if folds := drawing.folds:
+    if folds := settings.folds:
         if len(order) - first < folds:
             found = f"{len(order) - first:,} {'rows' if groups is None else 'groups'}"
             raise Mistake(Problem(f"{found} cannot fill {folds} folds.", *_located(config, "folds")))
         held, cuts = first if edges is None else edges[first], [first]
-        for fold in range(1, (drawing.fold or 0) + 2):
+        for fold in range(1, (settings.fold or 0) + 2):
             cuts.append(cut(held + (size - held) * fold / folds, cuts[-1] + 1, len(order) - (folds - fold)))
         stretches["validation"] = slice(*cuts[-2:])
     masks = {"train": free.copy()}
@@ -118,7 +118,9 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
     return masks
 
 
-def _stratified(order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None, drawing: Drawing) -> np.ndarray:
+def _stratified(
+    order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None, settings: SplitSettings
+) -> np.ndarray:
     """The order with each class spread evenly along it, so that every stretch has the same mix."""
     by_class = np.argsort(classes[order], kind="stable")
     own = classes[order[by_class]]
@@ -128,7 +130,7 @@ def _stratified(order: np.ndarray, classes: np.ndarray, sizes: np.ndarray | None
     members, shifts = np.bincount(own), np.empty(len(totals))
     firsts = by_class[np.minimum(members.cumsum() - members, len(own) - 1)]
     shifts[np.lexsort([firsts, -totals])] = (0.5 + _GOLDEN_STEP * np.arange(len(totals))) % 1
-    if not drawing.folds:
+    if not settings.folds:
         shifts[members == 1] = 0.5  # training needs a class's only row
     position = np.empty(len(order))
     position[by_class] = (np.cumsum(weights) - weights * shifts[own] - (np.cumsum(totals) - totals)[own]) / totals[own]
@@ -145,7 +147,7 @@ def _commonest(classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) -> np.ndarray | None:
     """For `stratify` or `group`: the free rows' values, numbered without gaps."""
-    if (column := getattr(config.drawing, key)) is None:
+    if (column := getattr(config.split_settings, key)) is None:
         return None
     codes, texts = _coded(source, column, *_located(config, key), fold=True)
     codes = codes[free]

@@ -39,17 +39,17 @@ def choose_threads(graph: Graph, training: Training) -> int:
 
 def work(nodes: Iterable[Node], rows: int) -> float:
     """A rough count of the products in a forward pass."""
-    return rows * sum(sum(w.numel() for w in node.weights) + 20 * node.footprint for node in nodes)
+    return rows * sum(sum(w.numel() for w in node.weights) + 20 * node.activations_per_row for node in nodes)
 
 
 def choose_scoring_batch_size(graph: Graph, training: Training) -> int:
     if any(getattr(node.instance, "compares_rows", False) for node in graph.nodes.values()):
         return training.rows_per_batch
-    footprint = sum(node.footprint for node in graph.nodes.values()) + 1
-    footprint += sum(spec.width for spec in graph.specs.values())
+    activations_per_row = sum(node.activations_per_row for node in graph.nodes.values()) + 1
+    activations_per_row += sum(spec.width for spec in graph.specs.values())
     if any(spec.is_sequence for spec in graph.specs.values()):
         return 4 * training.rows_per_batch  # a few rows tell little about how long the others are
-    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS[graph.device.type] / footprint)))
+    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS[graph.device.type] / activations_per_row)))
 
 
 def precision(training: Training, device: torch.device) -> AbstractContextManager[Any]:

@@ -16,14 +16,16 @@ from streamrun.graph.graph import Graph
 from streamrun.graph.model import ComponentError
 from streamrun.graph.values import Loss, Padded
 from streamrun.loader.batch_sampler import Batch
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.plugins import users_frames
 
 _ROWS_NAMED = 8
 _DIVERGED = "Try a lower training.optimizer.lr, or training.clip_norm."
 
 
-def explain(error: Exception, when: str, store: Store, batches: Sequence[Batch], step: Step | None = None) -> Failure:
+def explain(
+    error: Exception, when: str, store: EncodedSplit, batches: Sequence[Batch], step: Step | None = None
+) -> Failure:
     """`batches` are those in hand, if any were. `step` is given if the error came from within it."""
     if isinstance(error, NotFinite) and step:
         # Every rank is here. The one that held the bad rows knows most.
@@ -101,11 +103,11 @@ def _bad_rows(value: Tensor | Padded | Loss) -> Tensor:
     return ~value.isfinite().reshape(len(value), -1).all(1)
 
 
-def _rows(store: Store, batches: Sequence[Batch]) -> str:
+def _rows(store: EncodedSplit, batches: Sequence[Batch]) -> str:
     return _named(store, np.concatenate([batch.positions for batch in batches]))
 
 
-def _named(store: Store, positions: np.ndarray) -> str:
+def _named(store: EncodedSplit, positions: np.ndarray) -> str:
     """Rows by their number in the source, as exports give them."""
     positions = np.sort(positions)
     counts = tuple(np.diff(np.searchsorted(positions, store.starts)).tolist())

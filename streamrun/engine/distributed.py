@@ -24,7 +24,7 @@ class RankLost(Failure):
     """Another rank failed, died or fell silent."""
 
 
-class Ranks:
+class Distributed:
     def __init__(self, rank: int = 0, size: int = 1, neighbours: Neighbours | None = None) -> None:
         self.rank, self.size, self._neighbours = rank, size, neighbours
         self._store: Any = None
@@ -34,7 +34,7 @@ class Ranks:
 
     @classmethod
     @contextmanager
-    def joined(cls, rank: int, size: int, store: Any, neighbours: Neighbours | None = None) -> Iterator["Ranks"]:
+    def joined(cls, rank: int, size: int, store: Any, neighbours: Neighbours | None = None) -> Iterator["Distributed"]:
         ranks = cls(rank, size, neighbours)
         with ranks._talking():
             ranks._store = _fresh_part(store, rank, size)
@@ -42,14 +42,14 @@ class Ranks:
         try:
             yield ranks
         except BaseException as error:
-            ranks.confess(error)
+            ranks.report_error(error)
             raise
         finally:
             distributed.destroy_process_group()
 
     @classmethod
     @contextmanager
-    def of_launcher(cls) -> Iterator["Ranks"]:
+    def of_launcher(cls) -> Iterator["Distributed"]:
         """Those that torchrun started, if it did."""
         if launched_size() == 1:
             yield cls()
@@ -62,7 +62,7 @@ class Ranks:
             yield ranks
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def begin_training(self, device: torch.device, timeout: float) -> None:
@@ -75,7 +75,7 @@ class Ranks:
                 backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
                 self._group = distributed.new_group(backend=backend, timeout=timedelta(seconds=timeout))
 
-    def confess(self, error: BaseException) -> None:
+    def report_error(self, error: BaseException) -> None:
         """Leaves the reason where the others will look once they find this rank gone."""
         if self._store and not isinstance(error, RankLost):
             with suppress(RuntimeError):
@@ -104,7 +104,7 @@ class Ranks:
                 distributed.all_gather_object(values, value, self._group)
         return values
 
-    def leaders(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         """The leader's value, on every rank."""
         values = [value]
         if self.size > 1:

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 
 from streamrun.config.experiment import Experiment
 from streamrun.config.training import Best
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.declaration import LOSS
 from streamrun.graph.graph import Graph
 
 
 @dataclass
-class Goal:
+class Monitor:
     """A score, signed so that lower is better. Without a name it is the weighted sum of the losses."""
 
     name: str | None
     sign: int
 
-    def of(self, scores: Scores) -> float | None:
+    def of(self, scores: Metrics) -> float | None:
         value = scores.objective if self.name is None else scores.values.get(self.name)
         return None if value is None or value != value else self.sign * value
 
@@ -47,7 +47,7 @@ class Judge:
             if is_set and not validates:
                 message = "needs a validation split. Add 'validation: 10%' to a data set."
                 problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")
-        self.best = self.patient = Goal(None, 1)
+        self.best = self.patient = Monitor(None, 1)
         with problems.collect(experiment.place("training.best"), "training.best"):
             self.best = self.patient = self.goal(training.best)
         if self.stopping and (self.stopping.metric or self.stopping.mode):
@@ -60,13 +60,13 @@ class Judge:
                 self.targets.append((self.goal(Best(metric=name, mode=mode)), value))
         problems.raise_any()
 
-    def is_best(self, scores: Scores, standing: Standing) -> bool:
+    def is_best(self, scores: Metrics, standing: Standing) -> bool:
         if (value := self.best.of(scores)) is None:
             return False
         standing.history.append(value)
         return all(value < earlier for earlier in standing.history[:-1])
 
-    def reason_to_stop(self, scores: Scores, standing: Standing) -> str | None:
+    def reason_to_stop(self, scores: Metrics, standing: Standing) -> str | None:
         for goal, target in self.targets:
             if (value := goal.of(scores)) is not None and value <= goal.sign * target:
                 return f"{goal} reached the target of {target:g}"
@@ -80,7 +80,7 @@ class Judge:
                 return f"stopped early: {self.patient} did not improve in {count} validation{'s' * (count > 1)}"
         return None
 
-    def goal(self, best: Best) -> Goal:
+    def goal(self, best: Best) -> Monitor:
         higher: bool | None = False
         if best.metric is not None:
             if best.metric not in self.names:
@@ -91,4 +91,4 @@ class Judge:
             raise Mistake(
                 f"'{best.metric}' does not say which way is better. Add 'mode: max' or 'mode: min' to 'best'."
             )
-        return Goal(best.metric, -1 if (best.mode == "max" if best.mode else higher) else 1)
+        return Monitor(best.metric, -1 if (best.mode == "max" if best.mode else higher) else 1)

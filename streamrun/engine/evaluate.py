@@ -14,8 +14,8 @@ from streamrun.data.cells import tidy_cells
 from streamrun.data.column import Column
 from streamrun.engine.device import precision
 from streamrun.engine.diagnosis import explain
-from streamrun.engine.distributed import Ranks
-from streamrun.engine.metrics import Scores, Tally
+from streamrun.engine.distributed import Distributed
+from streamrun.engine.metrics import MetricAccumulator, Metrics
 from streamrun.errors import Failure, Mistake
 from streamrun.graph.declaration import LOSS
 from streamrun.graph.model import ComponentError, Program
@@ -23,16 +23,16 @@ from streamrun.graph.node import Node
 from streamrun.graph.routing import Routes
 from streamrun.graph.values import rows_at
 from streamrun.loader.batch_sampler import Batch
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 MAX_GROUPS = 1000
 
 
 def run_pass(
-    store: Store, streams: Iterable[str], training: Training, ranks: Ranks | None = None
+    store: EncodedSplit, streams: Iterable[str], training: Training, ranks: Distributed | None = None
 ) -> Iterator[tuple[Batch, Routes]]:
     """Every row once, in evaluation mode. Several ranks take the batches in turn."""
-    graph, ranks = store.graph, ranks or Ranks()
+    graph, ranks = store.graph, ranks or Distributed()
     program, cast = Program(graph, streams, store.stored), precision(training, graph.device)
     graph.set_training(False)
     batches = store.in_order(training.scoring_batch_size or training.rows_per_batch)
@@ -56,16 +56,20 @@ def _same_draws(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def score(
-    store: Store, nodes: list[Node], training: Training, ranks: Ranks | None = None, with_tables: bool = False
-) -> Scores:
-    started, ranks = time.perf_counter(), ranks or Ranks()
-    tally = Tally(nodes, store.graph.device)
-    for batch, routes in run_pass(store, tally.nodes, training, ranks):
-        tally.add_all(routes.streams)
+    store: EncodedSplit,
+    nodes: list[Node],
+    training: Training,
+    ranks: Distributed | None = None,
+    with_tables: bool = False,
+) -> Metrics:
+    started, ranks = time.perf_counter(), ranks or Distributed()
+    accumulator = MetricAccumulator(nodes, store.graph.device)
+    for batch, routes in run_pass(store, accumulator.nodes, training, ranks):
+        accumulator.add_all(routes.streams)
         for node in nodes:
             if node.common.by and node.name in routes.streams:
-                _break_down(node, store, batch, routes, tally)
-    scores = combined(tally, ranks).scores(with_tables)
+                _break_down(node, store, batch, routes, accumulator)
+    scores = combined(accumulator, ranks).scores(with_tables)
     for node in nodes:
         if node.role == LOSS and not math.isfinite(scores.values[node.name] or 0):
             raise Failure(
@@ -77,16 +81,16 @@ def score(
     return scores
 
 
-def combined(tally: Tally, ranks: Ranks) -> Tally:
+def combined(accumulator: MetricAccumulator, ranks: Distributed) -> MetricAccumulator:
     if ranks.size == 1:
-        return tally
-    everyones = Tally(tally.nodes.values(), torch.device("cpu"))
-    for state in ranks.gather(tally.state()):
+        return accumulator
+    everyones = MetricAccumulator(accumulator.nodes.values(), torch.device("cpu"))
+    for state in ranks.gather(accumulator.state()):
         everyones.absorb(state)
     return everyones
 
 
-def score_names(nodes: Iterable[Node], stores: Iterable[Store]) -> list[str]:
+def score_names(nodes: Iterable[Node], stores: Iterable[EncodedSplit]) -> list[str]:
     """Every key that scoring these splits can give."""
     names, stores = [], list(stores)
     for node in nodes:
@@ -101,7 +105,7 @@ def score_names(nodes: Iterable[Node], stores: Iterable[Store]) -> list[str]:
     return names
 
 
-def _groups(node: Node, store: Store, batch: Batch) -> tuple[list[str], np.ndarray]:
+def _groups(node: Node, store: EncodedSplit, batch: Batch) -> tuple[list[str], np.ndarray]:
     """The groups in a batch of one data set, and each row's index among them."""
     dataset, rows = next(store.rows_in(batch))
     by = str(node.common.by)
@@ -114,11 +118,11 @@ def _groups(node: Node, store: Store, batch: Batch) -> tuple[list[str], np.ndarr
 
 
 @torch.no_grad()
-def _break_down(node: Node, store: Store, batch: Batch, routes: Routes, tally: Tally) -> None:
+def _break_down(node: Node, store: EncodedSplit, batch: Batch, routes: Routes, accumulator: MetricAccumulator) -> None:
     names, codes = _groups(node, store, batch)
     groups = torch.from_numpy(codes).to(routes.device)[routes.chosen(node.cover)]
     values = routes.shared_rows(node.sources, node.cover)
     assert values and node.call
     for group in groups.unique().tolist():
         rows = (groups == group).nonzero()[:, 0]
-        tally.add(f"{node.name}/{names[group]}", node.call(*(rows_at(value, rows) for value in values)))
+        accumulator.add(f"{node.name}/{names[group]}", node.call(*(rows_at(value, rows) for value in values)))

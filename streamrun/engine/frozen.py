@@ -12,25 +12,25 @@ from streamrun.config.training import Training
 from streamrun.engine.evaluate import run_pass
 from streamrun.files import progress
 from streamrun.files.cache import key_of
-from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, cached_arrays
 from streamrun.graph import encoding, random_state
 from streamrun.graph.cache_keys import component_key, original
 from streamrun.graph.declaration import ENCODER, MODEL
-from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.graph import Graph
 from streamrun.graph.model import ComponentError, Program
 from streamrun.graph.node import Node
 from streamrun.graph.packing import Packer, unpacked
 from streamrun.graph.values import Padded, Ragged, rows_at
 from streamrun.loader.batch_sampler import Batch
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 BATCH_SIZE = 32  # fixed, since it changes the bits, and one result should serve every training.batch_size
 MAX_BYTES = 2**34
 COSTLY_WORK = 1e9  # weights times rows
 
 
-def compute_once(store: Store, training: Training) -> None:
+def compute_once(store: EncodedSplit, training: Training) -> None:
     """Stores such components' outputs, and lets go of the streams that only they needed."""
     graph = store.graph
     frozen = [node for node in graph.needed(store.wanted) if _is_worth_storing(store, node)]
@@ -47,7 +47,7 @@ def compute_once(store: Store, training: Training) -> None:
     store.computed_once = [node.name for node in nodes]
 
 
-def _is_worth_storing(store: Store, node: Node) -> bool:
+def _is_worth_storing(store: EncodedSplit, node: Node) -> bool:
     graph = store.graph
     if node.role != MODEL or not original(graph, node).common.freeze or not _rows(store, node):
         return False
@@ -56,7 +56,7 @@ def _is_worth_storing(store: Store, node: Node) -> bool:
     return not is_lookup and timelines <= store.stored.keys() and _bytes(store, node) <= MAX_BYTES
 
 
-def _is_fixed(store: Store, node: Node) -> bool:
+def _is_fixed(store: EncodedSplit, node: Node) -> bool:
     """Whether a row gets the same result on every epoch, whatever its batch mates. A few rows are tried."""
     graph = store.graph
     if any(_may_change(graph, step) for step in graph.needed(node.outputs)):
@@ -98,7 +98,7 @@ def _may_change(graph: Graph, step: Node) -> bool:
     return (has_state and not own.common.freeze) or borrows or is_routed or "in Python" in (step.blocker or "")
 
 
-def _store(store: Store, node: Node, streams: Sequence[str], training: Training) -> None:
+def _store(store: EncodedSplit, node: Node, streams: Sequence[str], training: Training) -> None:
     graph, rows = store.graph, _rows(store, node)
     large = _bytes(store, node) >= LARGE_BYTES or rows * sum(w.numel() for w in node.weights) >= COSTLY_WORK
 
@@ -125,16 +125,16 @@ def _store(store: Store, node: Node, streams: Sequence[str], training: Training)
                 advance(len(batch.positions))
         return [packer.layouts for packer in packers]
 
-    layouts, parts = bundle("frozen", key, make, large)
+    layouts, parts = cached_arrays("frozen", key, make, large)
     for number, stream in enumerate(streams):
-        store.add(stream, Stored(unpacked(layouts[number], parts, str(number))))
+        store.add(stream, EncodedStream(unpacked(layouts[number], parts, str(number))))
 
 
-def _rows(store: Store, node: Node) -> int:
+def _rows(store: EncodedSplit, node: Node) -> int:
     return sum(store.sizes[dataset] for dataset in node.cover.datasets)
 
 
-def _bytes(store: Store, node: Node) -> int:
+def _bytes(store: EncodedSplit, node: Node) -> int:
     specs = [store.graph.specs[stream] for stream in node.outputs]
     items = (len(store.stored[spec.timeline].values) if spec.timeline else _rows(store, node) for spec in specs)
     return sum(4 * count * math.prod(spec.item_shape) for count, spec in zip(items, specs, strict=True))

@@ -19,7 +19,7 @@ HELD_ROWS = 4096
 
 
 @dataclass
-class Scores:
+class Metrics:
     """One pass over a split. A value is None where no row counted."""
 
     rows: int = 0
@@ -31,7 +31,7 @@ class Scores:
     tables: dict[str, pa.Table] = field(default_factory=dict)
 
 
-class Tally:
+class MetricAccumulator:
     """A key is a component's name or, in a breakdown, `component/group`."""
 
     def __init__(self, nodes: Iterable[Node], device: torch.device) -> None:
@@ -101,10 +101,10 @@ class Tally:
         except Exception as error:
             raise ComponentError(node) from error
 
-    def scores(self, with_tables: bool = False) -> Scores:
+    def scores(self, with_tables: bool = False) -> Metrics:
         for name in list(self.held):
             self._release(name)
-        scores = Scores(values=dict.fromkeys(self.nodes))
+        scores = Metrics(values=dict.fromkeys(self.nodes))
         for key, (total, count) in self.state()["sums"].items():
             scores.counts[key] = float(count.sum())
             if scores.counts[key]:
@@ -121,7 +121,7 @@ class Tally:
             self._finish(scores, key, joined, None, with_tables)
         return scores
 
-    def _finish(self, scores: Scores, key: str, parts: Any, mean: float | None, with_tables: bool) -> None:
+    def _finish(self, scores: Metrics, key: str, parts: Any, mean: float | None, with_tables: bool) -> None:
         instance = self.nodes[key.partition("/")[0]].instance
         value = instance.finish(*parts) if hasattr(instance, "finish") else mean
         scores.values[key] = None if value is None else float(value)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from streamrun.engine.trainer import Loop
+from streamrun.engine.trainer import Trainer
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
 
 MAX_EVENTS = 50_000
@@ -22,7 +22,7 @@ Part = tuple[str, str]  # a component and FORWARD or BACKWARD, or a part of the 
 class Profiler:
     """The clock always runs for exactly one part, so the parts add up to the whole."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Trainer) -> None:
         self.seconds: Counter[Part] = Counter()
         self.events: list[dict[str, Any]] = []
         self.blocker = loop.blocker()

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from streamrun.config.training import Training
 from streamrun.engine.device import is_host, precision
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.engine.fast.replay import Fed
 from streamrun.engine.loss_weighting import Objective
-from streamrun.engine.metrics import Tally
+from streamrun.engine.metrics import MetricAccumulator
 from streamrun.engine.optim import Gradients, Optimizer
 from streamrun.graph import kernels
 from streamrun.graph.declaration import LOSS, METRIC
@@ -21,7 +21,7 @@ from streamrun.graph.model import Program
 from streamrun.graph.node import Node
 from streamrun.graph.routing import Routes
 from streamrun.graph.values import Gathered, Loss
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 
 class Derived(NamedTuple):
@@ -44,7 +44,7 @@ class NotFinite(Exception):
 
 class Step:
     def __init__(
-        self, store: Store, objective: Objective, optimizer: Optimizer, training: Training, ranks: Ranks
+        self, store: EncodedSplit, objective: Objective, optimizer: Optimizer, training: Training, ranks: Distributed
     ) -> None:
         graph = store.graph
         self.store, self.objective, self.optimizer, self.training, self.ranks = (
@@ -55,11 +55,11 @@ class Step:
             ranks,
         )
         # A metric that needs a whole split at once is left to validation.
-        self.tally = Tally(
+        self.accumulator = MetricAccumulator(
             (n for n in graph.having(LOSS, METRIC) if n.declaration.returns is not Gathered), graph.device
         )
-        self._held = [node for node in self.tally.nodes.values() if _can_wait(node, graph)]
-        computed = [name for node in self.tally.nodes.values() for name in _streams_for(node, node in self._held)]
+        self._held = [node for node in self.accumulator.nodes.values() if _can_wait(node, graph)]
+        computed = [name for node in self.accumulator.nodes.values() for name in _streams_for(node, node in self._held)]
         self.program = Program(graph, computed, store.stored)
         self.precision = precision(training, graph.device)
         self.model_weights = tuple(optimizer.weights[: len(optimizer.weights) - len(objective.log_variances)])
@@ -72,9 +72,9 @@ class Step:
         """Returns each loss over all the batches."""
         gradients, losses, routes, results, held = self.derive(batches)
         for name, result in results:
-            self.tally.add(name, result)
+            self.accumulator.add(name, result)
         for name, inputs in held:
-            self.tally.hold(name, inputs)
+            self.accumulator.hold(name, inputs)
         if self.deferred:
             self.skipped.add_(self.broken)
         elif self.broken.item():
@@ -100,7 +100,7 @@ class Step:
             streams = self.store.streams(layout, fed)
             with self.precision:
                 routes = self.program.run(streams, layout.counts)
-            results += [(name, _detached(streams[name])) for name in self.tally.nodes if name in streams]
+            results += [(name, _detached(streams[name])) for name in self.accumulator.nodes if name in streams]
             for node in self._held if streams else ():
                 if inputs := routes.shared_rows(node.sources, node.cover):
                     held.append((node.name, _detached(inputs)))

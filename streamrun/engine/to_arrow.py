@@ -12,22 +12,24 @@ from streamrun.config.training import Training
 from streamrun.data.dataset import Rows
 from streamrun.data.tokenising import joined
 from streamrun.engine.evaluate import run_pass
-from streamrun.engine.metrics import Tally
+from streamrun.engine.metrics import MetricAccumulator
 from streamrun.formats.arrow import as_sequences, from_numpy, shape_of
 from streamrun.graph.declaration import ENCODER, LOSS, METRIC
 from streamrun.graph.dry_run import blank_rows
 from streamrun.graph.node import Node
-from streamrun.graph.routing import Cover, Routes
+from streamrun.graph.routing import Routes, RowSubset
 from streamrun.graph.spec import MISSING, Spec
 from streamrun.graph.values import Padded, Value, rows_at
 from streamrun.graph.wiring import column_of
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 
-class Table:
+class StreamTable:
     """Some streams of a split. It has every row that any of them covers, within `cover`."""
 
-    def __init__(self, store: Store, streams: Sequence[str], training: Training, cover: Cover | None = None) -> None:
+    def __init__(
+        self, store: EncodedSplit, streams: Sequence[str], training: Training, cover: RowSubset | None = None
+    ) -> None:
         self.store, self.graph, self.training = store, store.graph, training
         self.cover = cover or self.graph.wiring.everywhere
         self.keys = ["dataset", "row"] if len(self.graph.datasets) > 1 else ["row"]
@@ -121,7 +123,7 @@ def _row_scores(node: Node, routes: Routes) -> pa.Array:
     assert values and node.call
     scores = []
     for row in range(routes.size(node.cover)):
-        tally = Tally([node], routes.device)
-        tally.add(node.name, node.call(*(rows_at(value, slice(row, row + 1)) for value in values)))
-        scores.append(tally.scores().values[node.name])
+        accumulator = MetricAccumulator([node], routes.device)
+        accumulator.add(node.name, node.call(*(rows_at(value, slice(row, row + 1)) for value in values)))
+        scores.append(accumulator.scores().values[node.name])
     return pa.array(scores, pa.float32())

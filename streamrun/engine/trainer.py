@@ -14,15 +14,15 @@ from streamrun.engine.early_stopping import Judge, Standing
 from streamrun.engine.evaluate import combined, score
 from streamrun.engine.fast import replay, tape
 from streamrun.engine.fast.replay import Fed
-from streamrun.engine.metrics import Scores, Tally
+from streamrun.engine.metrics import MetricAccumulator, Metrics
 from streamrun.engine.schedule import Schedule
 from streamrun.engine.step import Step
 from streamrun.errors import Failure
 from streamrun.graph import random_state
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.values import Loss
-from streamrun.loader.batch_sampler import Batch, Epoch, Plan
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.batch_sampler import Batch, BatchSampler, Epoch
+from streamrun.loader.encoded_split import EncodedSplit
 
 SAVE = 1  # an observer's wish for a checkpoint. A greater one is the number of a signal, and also stops the loop.
 _FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
@@ -46,19 +46,19 @@ class Observer(Protocol):
 
     def say(self, message: str) -> None: ...
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None: ...
-    def passed(self, split: str, epoch: int, step: int, scores: Scores, is_best: bool = False) -> None: ...
-    def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None: ...
+    def passed(self, split: str, epoch: int, step: int, scores: Metrics, is_best: bool = False) -> None: ...
+    def save(self, state: dict[str, Any], scores: Metrics | None, is_best: bool) -> None: ...
     def wants(self) -> int:
         """0, `SAVE`, or the number of a signal. It is asked on every step."""
 
 
 @dataclass
-class Loop:
+class Trainer:
     step: Step
-    plan: Plan
+    plan: BatchSampler
     schedule: Schedule
     judge: Judge
-    validation: Store | None
+    validation: EncodedSplit | None
     training: Training
     seed: int
     progress: Progress = field(default_factory=Progress)
@@ -139,11 +139,11 @@ class Loop:
                 self._report_training(observer)
         if ends_epoch:
             now.epoch, now.epoch_start, now.batch, now.rows, now.seconds = number, now.step, 0, 0, 0.0
-            self.step.tally.clear()
+            self.step.accumulator.clear()
         if saves or judges or self.is_due(training.checkpoint_every):
             self._save(observer, scores if judges else None, is_best)
 
-    def _save(self, observer: Observer, scores: Scores | None, is_best: bool) -> None:
+    def _save(self, observer: Observer, scores: Metrics | None, is_best: bool) -> None:
         require_finite(self.graph, f"Step {self.progress.step:,}")
         observer.save(self.state(), scores, is_best)
 
@@ -161,8 +161,8 @@ class Loop:
 
     def state(self) -> dict[str, Any]:
         """All but the weights."""
-        own = {"random": random_state.get_state(self.graph.device), "tally": self.step.tally.state()}
-        if not self.ranks.leads:
+        own = {"random": random_state.get_state(self.graph.device), "tally": self.step.accumulator.state()}
+        if not self.ranks.is_main:
             own["buffers"] = {name: buffer.cpu() for name, buffer in self._buffers().items()}
         return {
             "progress": asdict(self.progress),
@@ -181,7 +181,7 @@ class Loop:
         for name, value in state["loss_weights"].items():
             self.step.objective.log_variances[name].detach().copy_(value)
         for own in state["ranks"][self.ranks.rank :: self.ranks.size]:
-            self.step.tally.absorb(own["tally"])
+            self.step.accumulator.absorb(own["tally"])
         if len(state["ranks"]) == self.ranks.size and self.progress.step:
             own, buffers = state["ranks"][self.ranks.rank], self._buffers()
             self._random = own["random"]
@@ -237,17 +237,19 @@ class Loop:
             raise explain(error, f"Step {number:,}", self.store, unchecked[-skipped])
 
     def _values(self, losses: dict[str, Loss]) -> dict[str, float | None]:
-        tally = Tally((self.graph.nodes[name] for name in self.step.objective.names), self.graph.device)
-        tally.add_all(losses)
-        return tally.scores().values
+        accumulator = MetricAccumulator(
+            (self.graph.nodes[name] for name in self.step.objective.names), self.graph.device
+        )
+        accumulator.add_all(losses)
+        return accumulator.scores().values
 
-    def _report_training(self, observer: Observer) -> Scores:
-        scores = combined(self.step.tally, self.ranks).scores()
+    def _report_training(self, observer: Observer) -> Metrics:
+        scores = combined(self.step.accumulator, self.ranks).scores()
         scores.rows, scores.seconds = self.progress.rows, self.progress.seconds
         observer.passed("train", self.progress.epoch + 1, self.progress.step, scores)
         return scores
 
-    def _validate(self, store: Store) -> Scores:
+    def _validate(self, store: EncodedSplit) -> Metrics:
         try:
             return score(store, self.graph.having(LOSS, METRIC), self.training, self.ranks)
         except RankLost:

@@ -24,7 +24,7 @@ class Bundle(NamedTuple):
     parts: dict[str, np.ndarray]  # bytes, which nobody may write to
 
 
-def bundle(kind: str, key: Callable[[], str] | None, make: Make, large: bool) -> Bundle:
+def cached_arrays(kind: str, key: Callable[[], str] | None, make: Make, large: bool) -> Bundle:
     """Small data skips the cache, and so never pays for its key. So does data that has none."""
     if key is None:
         return _held(make)

@@ -15,10 +15,10 @@ from torch import Tensor
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph import encoding
 from streamrun.graph.calling import adapt_inputs, blamed_on, evenly_padded, spec_argument
-from streamrun.graph.causality_check import refuse_peeking
+from streamrun.graph.causality_check import require_causal
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
 from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, random_state_kept, spec_of
-from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Common, Node
 from streamrun.graph.ports import Bound, Port
@@ -51,7 +51,7 @@ def build(
     with random_state_kept():
         for node in wiring.nodes.values():
             if (
-                node.sound
+                node.valid
                 and node.name in wanted
                 and all(name in builder.graph.nodes for name in wiring.upstream(node))
             ):
@@ -113,7 +113,7 @@ class _Builder:
         self._check_common_keys(node)
         if node.role == LOSS and self.train:
             dataset = min(node.cover.datasets)
-            refuse_peeking(self.graph, node, {s: v for (s, own), v in self.samples.items() if own == dataset})
+            require_causal(self.graph, node, {s: v for (s, own), v in self.samples.items() if own == dataset})
         self.graph.nodes[node.name] = node
 
     def _require(self, user: Node, stream: str) -> None:
@@ -196,7 +196,7 @@ class _Builder:
             if self.train:
                 rows = self.train[self.graph.datasets[dataset]]
                 encoded = encoding.encode(self.graph, node, [rows.taking(slice(ROWS))])
-                stored, index = Stored(encoded, node.call), np.arange(ROWS) % min(ROWS, rows.size)
+                stored, index = EncodedStream(encoded, node.call), np.arange(ROWS) % min(ROWS, rows.size)
                 with blamed_on(node):
                     sample = stored.expanded(stored.gather(torch.from_numpy(index), stored.longest(index)))
                     spec = self._described(node, spec_of(sample))

@@ -16,7 +16,7 @@ from streamrun.graph.values import Padded
 _FEWEST_STEPS, _FEWEST_WORDS = 16, 4  # fewer could agree by chance
 
 
-def refuse_peeking(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None:
+def require_causal(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None:
     """`samples` holds a few real rows of each stream."""
     prediction, target = loss.sources[0], loss.sources[-1]
     nodes = graph.needed([prediction])

@@ -16,7 +16,7 @@ from streamrun.graph.declaration import LOSS, METRIC, MODEL
 from streamrun.graph.node import Node
 from streamrun.graph.scalar_losses import as_sums
 from streamrun.graph.spec import Spec
-from streamrun.graph.tracing import Watch, is_view
+from streamrun.graph.tracing import OpTracer, is_view
 from streamrun.graph.values import Gathered, Loss, Padded, Partial, Score, Value, tensor_of
 
 ROWS = 5
@@ -41,7 +41,7 @@ def dry_run(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> list
     if _changes_inputs(node, call, values):
         call = _on_copies(call)
     result, watch = _watched(node, call, values)
-    node.blocker, node.footprint = watch.blocker, watch.elements / ROWS
+    node.blocker, node.activations_per_row = watch.blocker, watch.elements / ROWS
     if watch.drops_out:
         raise Mistake("applies dropout when scoring too. Use nn.Dropout, or pass training=self.training.")
     if node.module is not None and not (node.blocker or node.common.freeze):
@@ -121,9 +121,9 @@ def _training(module: nn.Module) -> Iterator[None]:
             module.get_buffer(name).copy_(saved)
 
 
-def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, Watch]:
+def _watched(node: Node, call: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, OpTracer]:
     before, tensors = _python_state(node), _kept_tensors(node)
-    with Watch(ROWS) as watch:
+    with OpTracer(ROWS) as watch:
         result = _seeded(call, values)
     if _python_state(node) != before:
         watch.blocker = watch.blocker or "keeps state or draws random numbers in Python"

@@ -11,7 +11,7 @@ from streamrun.graph.packing import Encoded
 from streamrun.graph.values import Padded, Ragged, Value
 
 
-class Stored:
+class EncodedStream:
     def __init__(self, encoded: Encoded, expand: Callable[[Tensor], Tensor] | None = None) -> None:
         self.expand = expand
         self.on_host = False  # too large for the device, so that each batch is gathered here and sent

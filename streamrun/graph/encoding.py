@@ -17,7 +17,7 @@ from streamrun.data.dataset import Rows
 from streamrun.errors import Mistake
 from streamrun.files import progress
 from streamrun.files.cache import key_of
-from streamrun.files.cached_arrays import LARGE_BYTES, Open, bundle
+from streamrun.files.cached_arrays import LARGE_BYTES, Open, cached_arrays
 from streamrun.files.fingerprints import fingerprint_all
 from streamrun.files.parallel import in_order
 from streamrun.formats.arrow import leaves
@@ -69,7 +69,7 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
     each = []
     for user in [
         node,
-        *(other for other in graph.wiring.nodes.values() if other.sound and other.common.like == node.name),
+        *(other for other in graph.wiring.nodes.values() if other.valid and other.common.like == node.name),
     ]:
         each.append(_columns(graph, user, covered(graph, user, train)))
     columns = [functools.reduce(operator.add, same) for same in zip(*filter(None, each), strict=False)]
@@ -87,7 +87,7 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
         node.instance.fitted = json.loads(make())
     else:
         large = _is_large(columns) or any(_is_costly(node, own) for own in each if own)
-        node.instance.fitted = json.loads(bundle("fitted", fit_key, make, large).facts)
+        node.instance.fitted = json.loads(cached_arrays("fitted", fit_key, make, large).facts)
 
 
 def encode(graph: Graph, node: Node, parts: list[Rows]) -> Encoded:
@@ -117,7 +117,9 @@ def encode_split(graph: Graph, node: Node, parts: list[Rows], notes: Counter[str
         return {"layouts": packer.layouts, "notes": said}
 
     from_files = all(part.source.files for part in parts)  # rows that Python hands over have no fingerprint
-    facts, content = bundle("encoded", functools.partial(key, graph, node, parts) if from_files else None, make, large)
+    facts, content = cached_arrays(
+        "encoded", functools.partial(key, graph, node, parts) if from_files else None, make, large
+    )
     notes.update(facts["notes"])
     return unpacked(facts["layouts"], content)
 

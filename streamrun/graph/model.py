@@ -7,7 +7,7 @@ from typing import Any
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
-from streamrun.graph.routing import Cover, Routes, Spans, cut, rows_in, spans
+from streamrun.graph.routing import Routes, RowSubset, Spans, cut, rows_in, spans
 
 
 class ComponentError(Exception):
@@ -92,4 +92,4 @@ class Program:
     def _apply_mask(self, node: Node, routes: Routes) -> None:
         whole = routes.streams.pop(node.name, None)
         if routes.size(node.cover):
-            routes.streams[node.name] = routes.narrow(whole, Cover(node.cover.datasets), node.cover)
+            routes.streams[node.name] = routes.narrow(whole, RowSubset(node.cover.datasets), node.cover)

@@ -12,7 +12,7 @@ from streamrun.config.tree import Items, Map, Text, place_of
 from streamrun.config.values import FilePath, OneOrMore, Positive, Ramp, Section
 from streamrun.errors import Mistake, Problem, Problems, nearest, suggest
 from streamrun.graph.declaration import FROM_UPSTREAM, Declaration
-from streamrun.graph.routing import Cover
+from streamrun.graph.routing import RowSubset
 from streamrun.plugins import Catalog
 
 
@@ -50,7 +50,7 @@ class Node:
     declaration: Declaration
     written: dict[str, list[Text]] = field(default_factory=dict)  # stream names by port, as typed
     parameters: dict[str, Any] = field(default_factory=dict)
-    sound: bool = True  # False once a mistake in it, or upstream of it, has been reported
+    valid: bool = True  # False once a mistake in it, or upstream of it, has been reported
 
     # From wiring:
     role: str = ""
@@ -58,14 +58,14 @@ class Node:
     sources: list[str] = field(default_factory=list)  # the inputs in one list
     mask: str | None = None
     sized_by: dict[str, str] = field(default_factory=dict)  # a stream by parameter
-    cover: Cover = field(default_factory=Cover)
+    cover: RowSubset = field(default_factory=RowSubset)
 
     # From building:
     instance: Any = None
     outputs: list[str] = field(default_factory=list)
     call: Callable[..., Any] | None = None  # from the values of `sources` to its output, or a tuple of several
     blocker: str | None = None  # why a CUDA graph cannot hold it
-    footprint: float = 0  # elements computed for each row
+    activations_per_row: float = 0  # elements computed for each row
     is_mean: bool = False  # a loss or metric that returns one number, and no total and count
     takes_scores: bool = False  # it gives its first input to one of torch's losses on unnormalised scores
     ending: str | None = None  # as in a `Spec`
@@ -117,7 +117,7 @@ def declare_nodes(pipeline: Map, catalog: Catalog, problems: Problems) -> tuple[
                 node.parameters = _parameters(node)
             with problems.collect(place_of(tree, "inputs"), f"pipeline.{name}.inputs"):
                 node.written = _assign_ports(node.declaration, tree.get("inputs"))
-            node.sound = len(problems.found) == before
+            node.valid = len(problems.found) == before
     return nodes, disabled
 
 

@@ -1,4 +1,4 @@
-"""A stream's rows as a bundle: written chunk by chunk, and read back as tensors without a copy."""
+"""A stream's rows as cached arrays: written chunk by chunk, and read back as tensors without a copy."""
 
 import warnings
 from collections.abc import Iterable

@@ -13,14 +13,14 @@ from streamrun.graph.values import Padded, Partial, Value, map_rows
 Spans = tuple[tuple[int, int], ...]  # the start and stop of runs of rows
 
 
-class Cover(NamedTuple):
+class RowSubset(NamedTuple):
     """The rows of these data sets, by their position in the config, for which all these mask streams are true."""
 
     datasets: frozenset[int] = frozenset()
     masks: frozenset[str] = frozenset()
 
-    def __and__(self, other: "Cover") -> "Cover":
-        return Cover(self.datasets & other.datasets, self.masks | other.masks)
+    def __and__(self, other: "RowSubset") -> "RowSubset":
+        return RowSubset(self.datasets & other.datasets, self.masks | other.masks)
 
 
 def union_mask(name: str) -> str:
@@ -63,23 +63,23 @@ class Routes:
     """Routing within one batch. Without masks it only takes views, and reads nothing back from the device."""
 
     def __init__(
-        self, counts: tuple[int, ...], streams: dict[str, Any], covers: Mapping[str, Cover], device: torch.device
+        self, counts: tuple[int, ...], streams: dict[str, Any], covers: Mapping[str, RowSubset], device: torch.device
     ) -> None:
         self.counts, self.streams, self.covers, self.device = counts, streams, covers, device
-        self._chosen: dict[Cover, Tensor] = {}
-        self._places: dict[tuple[Cover, Cover], Tensor] = {}
-        self._narrowed: dict[tuple[str, Cover], Value] = {}  # a loss and a metric often want the same rows
+        self._chosen: dict[RowSubset, Tensor] = {}
+        self._places: dict[tuple[RowSubset, RowSubset], Tensor] = {}
+        self._narrowed: dict[tuple[str, RowSubset], Value] = {}  # a loss and a metric often want the same rows
 
-    def size(self, cover: Cover) -> int:
+    def size(self, cover: RowSubset) -> int:
         if cover.masks:
-            return self.places(Cover(cover.datasets), cover).shape[0]
+            return self.places(RowSubset(cover.datasets), cover).shape[0]
         return rows_in(self.counts, cover.datasets)
 
-    def chosen(self, cover: Cover) -> Tensor:
+    def chosen(self, cover: RowSubset) -> Tensor:
         """True at the batch's rows that the cover holds."""
         if cover not in self._chosen:
             if cover.masks:
-                chosen = self.chosen(Cover(cover.datasets))
+                chosen = self.chosen(RowSubset(cover.datasets))
                 for name in cover.masks:
                     chosen = chosen & self._passing(name)
             else:
@@ -89,7 +89,7 @@ class Routes:
             self._chosen[cover] = chosen
         return self._chosen[cover]
 
-    def places(self, have: Cover, want: Cover) -> Tensor:
+    def places(self, have: RowSubset, want: RowSubset) -> Tensor:
         """Where the rows of `want` lie among those of `have`."""
         if (have, want) not in self._places:
             if have.masks or want.masks:
@@ -100,7 +100,7 @@ class Routes:
             self._places[have, want] = places
         return self._places[have, want]
 
-    def narrow(self, value: Any, have: Cover, want: Cover) -> Any:
+    def narrow(self, value: Any, have: RowSubset, want: RowSubset) -> Any:
         if have == want:
             return value
         if have.masks or want.masks:
@@ -108,13 +108,13 @@ class Routes:
             return map_rows(lambda rows: rows.index_select(0, places), value)
         return cut(value, spans(self.counts, have.datasets, want.datasets))
 
-    def shared_rows(self, names: Iterable[str], cover: Cover) -> list[Value] | None:
+    def shared_rows(self, names: Iterable[str], cover: RowSubset) -> list[Value] | None:
         """The streams cut to the cover's rows, or None if it has none."""
         if not self.size(cover):
             return None
         return [self.streams[name] if self.covers[name] == cover else self._rows_of(name, cover) for name in names]
 
-    def any_rows(self, name: str, names: list[str], cover: Cover) -> list[Partial | None] | None:
+    def any_rows(self, name: str, names: list[str], cover: RowSubset) -> list[Partial | None] | None:
         """Each stream with the place of its rows among the cover's, or None if the cover has no rows."""
         if (mask := union_mask(name)) in cover.masks:
             covered = torch.stack([self.chosen(self.covers[source]) for source in names]).any(0)
@@ -127,7 +127,7 @@ class Routes:
             for s in names
         ]
 
-    def _rows_of(self, name: str, cover: Cover) -> Value:
+    def _rows_of(self, name: str, cover: RowSubset) -> Value:
         if (name, cover) not in self._narrowed:
             self._narrowed[name, cover] = self.narrow(self.streams[name], self.covers[name], cover)
         return self._narrowed[name, cover]

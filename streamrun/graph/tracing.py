@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 _READS_BACK = {"item", "tolist", "numpy", "cpu", "equal", "allclose"}
 _BECOMES_PYTHON = {"__array__", "__bool__", "__int__", "__float__", "__index__"}
@@ -14,7 +14,7 @@ _ENDINGS = ("linear", "sigmoid", "softmax", "log_softmax", "relu", "softplus")
 _TAKES_SCORES = ("cross_entropy", "binary_cross_entropy_with_logits")
 
 
-class Watch(TorchFunctionMode):
+class OpTracer(TorchFunctionMode):
     def __init__(self, rows: int) -> None:
         super().__init__()
         self.rows = rows
@@ -44,6 +44,11 @@ class Watch(TorchFunctionMode):
             name for name, made, version in self._endings if made._version == version and is_view(output, made)
         )
         return next(untouched, None)
+
+
+def on_cpu(x: Tensor) -> bool:
+    """False also during the dry run's watch, which has to see what a GPU would run."""
+    return x.is_cpu and not has_torch_function((x,))
 
 
 def is_view(tensor: Tensor, other: Tensor) -> bool:

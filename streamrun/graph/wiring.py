@@ -10,7 +10,7 @@ from streamrun.config.tree import Map, Text, place_of
 from streamrun.errors import Mistake, Problems, nearest, suggest
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.node import Node
-from streamrun.graph.routing import Cover, union_mask
+from streamrun.graph.routing import RowSubset, union_mask
 from streamrun.graph.spec import Spec
 
 COLUMN = "data."  # how the stream of a column starts
@@ -43,11 +43,11 @@ class Wiring:
     def __init__(self, nodes: dict[str, Node], pipeline: Map, disabled: set[str], columns: Columns) -> None:
         self.nodes, self.pipeline, self.disabled, self.columns = nodes, pipeline, disabled, columns
         self.datasets = list(columns)
-        self.everywhere = Cover(frozenset(range(len(columns))))
-        self.covers: dict[str, Cover] = {}
+        self.everywhere = RowSubset(frozenset(range(len(columns))))
+        self.covers: dict[str, RowSubset] = {}
         for index, found in enumerate(columns.values()):
             for name in found or ():
-                self.covers[COLUMN + name] = Cover(self.covers.get(COLUMN + name, Cover()).datasets | {index})
+                self.covers[COLUMN + name] = RowSubset(self.covers.get(COLUMN + name, RowSubset()).datasets | {index})
 
     def connect(self, problems: Problems) -> None:
         """Fills in every node's inputs and cover, and puts `nodes` in running order."""
@@ -56,12 +56,12 @@ class Wiring:
         self.nodes = {name: self.nodes[name] for name in self._order(problems)}
         for node in self.nodes.values():
             upstream = [self.nodes.get(name) for name in self.upstream(node)]
-            node.sound &= all(other and other.sound for other in upstream) and None not in self.columns.values()
-            if node.sound:
-                node.sound = False
+            node.valid &= all(other and other.valid for other in upstream) and None not in self.columns.values()
+            if node.valid:
+                node.valid = False
                 with problems.collect():
                     self.covers[node.name] = node.cover = self._cover(node)
-                    node.sound = True
+                    node.valid = True
 
     def resolve(self, name: str, user: str = "") -> str:
         name = str(name)
@@ -86,7 +86,7 @@ class Wiring:
             raise Mistake(f"'{name}' cannot be its own input, and no column has that name.{suggest(name, known)}")
         raise Mistake(f"no stream is named '{name}'.{suggest(name, known)}")
 
-    def cover_of(self, stream: str) -> Cover:
+    def cover_of(self, stream: str) -> RowSubset:
         return self.covers[stream if stream in self.covers else stream.partition(".")[0]]
 
     def upstream(self, node: Node) -> list[str]:
@@ -105,7 +105,7 @@ class Wiring:
                 if role == EXPORTER or (role in (LOSS, METRIC) and not node.declaration.exports):
                     raise Mistake(f"'{name}' is the {role} itself, not a stream of rows.")
                 return found
-            node.sound = False
+            node.valid = False
             return COLUMN + name
 
         node.inputs = {port: [stream(name, "inputs") for name in names] for port, names in node.written.items()}
@@ -131,7 +131,7 @@ class Wiring:
         if by not in (None, "dataset") and None not in self.columns.values() and f"{COLUMN}{by}" not in self.covers:
             hint = suggest(str(by), ["dataset", *filter(None, map(column_of, self.covers))])
             problems.add(*node.problem(f"should be 'dataset' or a column, and none is named '{by}'.{hint}", "by"))
-        node.sound &= len(problems.found) == before
+        node.valid &= len(problems.found) == before
 
     def _order(self, problems: Problems) -> list[str]:
         needs = {name: [up for up in self.upstream(node) if up in self.nodes] for name, node in self.nodes.items()}
@@ -143,7 +143,7 @@ class Wiring:
                 cycle = error.args[1]
                 problems.add(*self.nodes[cycle[0]].problem(f"the wiring has a cycle: {' -> '.join(cycle)}.", "inputs"))
                 for name in cycle:
-                    needs[name], self.nodes[name].sound = [], False
+                    needs[name], self.nodes[name].valid = [], False
         # Losses go as early as they can: a prediction learns from its loss what its classes or units are.
         urgency = {
             name: ({ENCODER: 0, LOSS: 1}.get(node.role, 2), index)
@@ -158,15 +158,15 @@ class Wiring:
             sorter.done(order[-1])
         return order
 
-    def _cover(self, node: Node) -> Cover:
+    def _cover(self, node: Node) -> RowSubset:
         if (only := node.common.only) == []:
             raise Mistake(node.problem("names no data set, so it would never run.", "only"))
         if only and not set(only) <= set(self.datasets):  # what is left over is 'all'
             only = None
-        asked = Cover(frozenset(map(self.datasets.index, only))) if only else self.everywhere
+        asked = RowSubset(frozenset(map(self.datasets.index, only))) if only else self.everywhere
         covers = [self.cover_of(stream) for stream in node.sources]
         if node.declaration.covers_any:
-            cover = Cover(frozenset().union(*(cover.datasets for cover in covers)))
+            cover = RowSubset(frozenset().union(*(cover.datasets for cover in covers)))
             if any(cover.masks for cover in covers) and node.role != EXPORTER:
                 self.covers[union_mask(node.name)] = cover
                 cover = cover._replace(masks=frozenset({union_mask(node.name)}))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.engine.early_stopping import Judge
 from streamrun.engine.evaluate import score_names
 from streamrun.engine.frozen import compute_once
@@ -11,14 +11,14 @@ from streamrun.engine.loss_weighting import Objective
 from streamrun.engine.optim import Optimizer
 from streamrun.engine.schedule import Schedule
 from streamrun.engine.step import Step
-from streamrun.engine.trainer import Loop
+from streamrun.engine.trainer import Trainer
 from streamrun.errors import Mistake, Problems
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.graph.values import Gathered
 from streamrun.jobs.build import Setup
 from streamrun.jobs.exports import exporters_by_split, streams_for, unlabelled
-from streamrun.jobs.sampling import plan_for
-from streamrun.loader.encoded_split import Store
+from streamrun.jobs.sampling import make_batch_sampler
+from streamrun.loader.encoded_split import EncodedSplit
 
 PASS_COLUMNS = ("epoch", "step", "split", "rows", "seconds")
 STEP_COLUMNS = ("epoch", "step", "lr")
@@ -26,13 +26,13 @@ STEP_COLUMNS = ("epoch", "step", "lr")
 
 @dataclass
 class Assembly:
-    loop: Loop
-    stores: dict[str, Store]
+    loop: Trainer
+    stores: dict[str, EncodedSplit]
     score_names: list[str]
     total_steps: int
 
 
-def encode_splits(setup: Setup) -> dict[str, Store]:
+def encode_splits(setup: Setup) -> dict[str, EncodedSplit]:
     """Encodes every split for its losses, metrics and exporters, which finds bad cells before the first step."""
     graph, problems = setup.graph, Problems()
     exporters = exporters_by_split(setup)
@@ -49,13 +49,13 @@ def encode_splits(setup: Setup) -> dict[str, Store]:
             and not (split == "train" and n.declaration.returns is Gathered)
         )
         with problems.collect():
-            stores[split] = Store(graph, rows, [*scored, *streams])
+            stores[split] = EncodedSplit(graph, rows, [*scored, *streams])
             _refuse_gaps_in_means(stores[split], split)
     problems.raise_any()
     return stores
 
 
-def _refuse_gaps_in_means(store: Store, split: str) -> None:
+def _refuse_gaps_in_means(store: EncodedSplit, split: str) -> None:
     """A mean over all rows cannot leave any out."""
     for node in store.graph.needed(store.wanted):
         for name in node.sources if node.is_mean and not node.cover.masks else ():
@@ -68,7 +68,7 @@ def _refuse_gaps_in_means(store: Store, split: str) -> None:
                 raise Mistake(node.problem(f"{message} {hint}"))
 
 
-def data_notes(stores: dict[str, Store]) -> list[str]:
+def data_notes(stores: dict[str, EncodedSplit]) -> list[str]:
     sources = dict.fromkeys(rows.source for store in stores.values() for rows in store.rows.values())
     of_cells = (
         f"{split}: {count:,} cell{'s' * (count > 1)} {what}."
@@ -80,14 +80,14 @@ def data_notes(stores: dict[str, Store]) -> list[str]:
     return [*(note for source in sources for note in source.notes), *of_cells, *of_frozen]
 
 
-def _require_rows_for_losses(train: Store) -> None:
+def _require_rows_for_losses(train: EncodedSplit) -> None:
     for node in train.graph.having(LOSS):
         for mask in sorted(node.cover.masks & train.stored.keys()):
             if node.common.loss_weight != 0 and not train.stored[mask].values.any():
                 raise Mistake(node.problem(f"would never run: the mask '{mask}' is true for no training row."))
 
 
-def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
+def assemble(setup: Setup, ranks: Distributed, *, to_check: bool = False) -> Assembly:
     """`to_check` spares running frozen components over all rows, which only speeds up training."""
     experiment, graph, problems = setup.experiment, setup.graph, Problems()
     training, scorers = experiment.training, graph.having(LOSS, METRIC)
@@ -98,7 +98,7 @@ def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
     with problems.collect():
         stores = encode_splits(setup)
         _require_rows_for_losses(stores["train"])
-        plan = plan_for(setup, stores["train"])
+        plan = make_batch_sampler(setup, stores["train"])
     with problems.collect(experiment.place("pipeline"), "pipeline"):
         groups = (objective := Objective(graph)).weight_groups()
         with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
@@ -120,5 +120,5 @@ def assemble(setup: Setup, ranks: Ranks, *, to_check: bool = False) -> Assembly:
         compute_once(store, training)
     step = Step(stores["train"], objective, optimizer, training, ranks)
     return Assembly(
-        Loop(step, plan, schedule, judge, stores.get("validation"), training, experiment.seed), stores, names, steps
+        Trainer(step, plan, schedule, judge, stores.get("validation"), training, experiment.seed), stores, names, steps
     )

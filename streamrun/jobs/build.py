@@ -22,8 +22,8 @@ from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
 from streamrun.jobs.tracking import TrackerChoice, choose_trackers
-from streamrun.jobs.warm_start import Loads
-from streamrun.jobs.warm_start_seed import lent_seed
+from streamrun.jobs.warm_start import WarmStart
+from streamrun.jobs.warm_start_seed import source_run_seed
 from streamrun.plugins import Catalog
 
 Config = Path | Mapping[str, Any]
@@ -52,7 +52,7 @@ class Setup:
     components: Catalog
     readers: Catalog
     trackers: list[TrackerChoice]
-    loads: Loads
+    loads: WarmStart
 
     @property
     def splits(self) -> list[str]:
@@ -103,7 +103,7 @@ def prepare(
         experiment = read_experiment(config, overrides, problems)
     if experiment is None:
         raise Mistake(*problems.found)
-    if not fitted and (lent := lent_seed(experiment)) is not None:
+    if not fitted and (lent := source_run_seed(experiment)) is not None:
         experiment.seed = lent
     elif seed is not None and experiment.tree.get("seed") is None:
         experiment.seed = seed
@@ -125,7 +125,7 @@ def prepare(
     for name in streams:
         with problems.collect(COMMAND_LINE):
             asked.append(wiring.resolve(name))
-    loads = Loads(wiring, fitted, problems)
+    loads = WarmStart(wiring, fitted, problems)
     encoders = fitted["encoders"] if fitted else loads.encoders
     graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None, bool(fitted))
     loads.apply(graph, problems)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from streamrun.engine.metrics import Scores
-from streamrun.engine.trainer import Loop
+from streamrun.engine.metrics import Metrics
+from streamrun.engine.trainer import Trainer
 from streamrun.errors import Failure
 from streamrun.graph.graph import Graph
 from streamrun.rundir import checkpoints
@@ -28,15 +28,15 @@ def frozen_weights(graph: Graph) -> dict[str, Tensor]:
     return {key: weight for key, weight in graph.weights().items() if key in names}
 
 
-class Keeper:
-    def __init__(self, directory: RunDirectory, loop: Loop, sync_logs: Callable[[], None]) -> None:
+class CheckpointManager:
+    def __init__(self, directory: RunDirectory, loop: Trainer, sync_logs: Callable[[], None]) -> None:
         self.directory, self.loop, self._sync_logs = directory, loop, sync_logs
         self._kept: dict[str, float | None] = {}  # each with its score, signed so that lower is better; oldest first
         self._frozen = set(frozen_weights(loop.graph))
         self._writer = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None:
+    def save(self, state: dict[str, Any], scores: Metrics | None, is_best: bool) -> None:
         """Copies on the loop. Hashing, writing and syncing go on beside it."""
         self.wait()
         progress, weights = self.loop.progress, self._changing(self.loop.graph.weights())
@@ -75,7 +75,7 @@ class Keeper:
     def _changing(self, weights: dict[str, Any]) -> dict[str, Any]:
         return {key: weight for key, weight in weights.items() if key not in self._frozen}
 
-    def _keep(self, name: str, scores: Scores | None) -> list[str]:
+    def _keep(self, name: str, scores: Metrics | None) -> list[str]:
         """Enters these weights among the kept ones, and returns the names that they push out."""
         loop, keep = self.loop, self.loop.training.keep
         if not (keep and loop.progress.step):
@@ -94,13 +94,13 @@ class Keeper:
     def _write(self, step: int, last: bytes, twins: list[str], twin: bytes, dropped: list[str]) -> None:
         try:
             self._sync_logs()  # `last` counts their lines
-            self.directory.write(self.directory.checkpoint("last"), checkpoints.sealed(last))
+            self.directory.write(self.directory.checkpoint("last"), checkpoints.with_checksum(last))
             self._write_twins(twins, twin, dropped)
         except Failure as failure:
             raise Failure(f"Saving step {step:,}: {failure}") from failure
 
     def _write_twins(self, names: list[str], content: bytes, dropped: list[str]) -> None:
-        content = checkpoints.sealed(content)
+        content = checkpoints.with_checksum(content)
         for name in names:
             self.directory.write(self.directory.checkpoint(name), content)
         for name in set(dropped).intersection(self.directory.checkpoints()) if dropped else ():

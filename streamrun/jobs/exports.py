@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from streamrun.config.training import Training
-from streamrun.engine.to_arrow import Table
+from streamrun.engine.to_arrow import StreamTable
 from streamrun.errors import Problems
 from streamrun.graph.calling import blamed_on
 from streamrun.graph.declaration import ENCODER, EXPORTER, MODEL
@@ -14,7 +14,7 @@ from streamrun.graph.node import Node
 from streamrun.graph.values import Streams
 from streamrun.graph.wiring import column_of
 from streamrun.jobs.build import Setup
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 
 def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
@@ -63,18 +63,18 @@ def streams_for(graph: Graph, exporter: Node, rows: SplitRows) -> list[str]:
     return [*computed, *exporter.cover.masks]
 
 
-def table_for(exporter: Node, store: Store, training: Training, say: Callable[[str], None]) -> Table:
+def table_for(exporter: Node, store: EncodedSplit, training: Training, say: Callable[[str], None]) -> StreamTable:
     streams = []
     for stream in exporter.sources:
         if column := unlabelled(store.graph, stream, store.rows):
             say(f"'{exporter.name}' leaves out '{column_of(stream) or stream}': these rows have no column '{column}'.")
         else:
             streams.append(stream)
-    return Table(store, streams or exporter.sources, training, exporter.cover)
+    return StreamTable(store, streams or exporter.sources, training, exporter.cover)
 
 
 def run_exporter(
-    exporter: Node, store: Store, split: str, folder: Path, training: Training, say: Callable[[str], None]
+    exporter: Node, store: EncodedSplit, split: str, folder: Path, training: Training, say: Callable[[str], None]
 ) -> Path | None:
     table = table_for(exporter, store, training, say)
     with blamed_on(exporter):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.errors import shown
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.jobs.build import Setup
@@ -34,11 +34,11 @@ def conclude(setup: Setup, recorder: Recorder) -> Outcome:
     chosen = f"by {loop.judge.best}" if loop.standing.history else "the last, since nothing was validated"
     lines = outcome.summary = [f"Best weights: epoch {best['epoch']}, step {best['step']:,} ({chosen})."]
     if learned := {name: s.detach().neg().exp().item() for name, s in loop.step.objective.log_variances.items()}:
-        lines.append(f"Learned loss weights, at the last step: {describe(Scores(values=dict(learned)))}")
+        lines.append(f"Learned loss weights, at the last step: {describe(Metrics(values=dict(learned)))}")
     if best["scores"]:
         outcome.scores["validation" if loop.validation else "train"] = best["scores"]
         if loop.validation:
-            lines.append(f"validation: {describe(Scores(values=best['scores']))}")
+            lines.append(f"validation: {describe(Metrics(values=best['scores']))}")
     if test := stores.get("test"):
         scorers = [node for node in graph.having(LOSS, METRIC) if not unlabelled(graph, node.name, test.rows)]
         if scorers:

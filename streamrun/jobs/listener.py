@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # commands that need no torch print through listeners too
-    from streamrun.engine.metrics import Scores
+    from streamrun.engine.metrics import Metrics
     from streamrun.engine.trainer import Progress
     from streamrun.jobs.assemble import Assembly
     from streamrun.jobs.build import Setup
@@ -33,7 +33,7 @@ class Listener:
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
         """A row of `steps.csv`."""
 
-    def passed(self, split: str, epoch: int, step: int, scores: Scores) -> None:
+    def passed(self, split: str, epoch: int, step: int, scores: Metrics) -> None:
         """A row of `metrics.csv`."""
 
     def trained(self) -> None:
@@ -57,7 +57,7 @@ def together(*listeners: Listener) -> Listener:
     return joined
 
 
-def describe(scores: Scores) -> str:
+def describe(scores: Metrics) -> str:
     """The scores of a pass in one line. One that left rows out says how many it counted."""
     parts = []
     for name, value in scores.values.items():

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.engine.trainer import SAVE
 from streamrun.errors import Failure, shown
 from streamrun.jobs.assemble import PASS_COLUMNS, STEP_COLUMNS, Assembly
-from streamrun.jobs.checkpointing import Keeper
+from streamrun.jobs.checkpointing import CheckpointManager
 from streamrun.jobs.listener import Listener, describe
 from streamrun.jobs.signals import Signals
 from streamrun.rundir.directory import RunDirectory
@@ -87,7 +87,7 @@ class Recorder:
             self.metrics.row([*PASS_COLUMNS, *assembly.score_names])
         if not self.steps.lines:
             self.steps.row([*STEP_COLUMNS, *assembly.loop.step.objective.names])
-        self.keeper = Keeper(directory, assembly.loop, self._sync)
+        self.keeper = CheckpointManager(directory, assembly.loop, self._sync)
         self._next_save = time.monotonic() + assembly.loop.training.checkpoint_seconds
         self._live: dict[str, float | None] = {}
 
@@ -101,7 +101,7 @@ class Recorder:
         self.listener.stepped(epoch, step, losses, rate)
         self.listener.live(losses | self._live)
 
-    def passed(self, split: str, epoch: int, step: int, scores: Scores, is_best: bool = False) -> None:
+    def passed(self, split: str, epoch: int, step: int, scores: Metrics, is_best: bool = False) -> None:
         values = map(scores.values.get, self.assembly.score_names)
         self.metrics.row([epoch, step, split, scores.rows, f"{scores.seconds:.4f}", *values])
         self.listener.passed(split, epoch, step, scores)
@@ -113,7 +113,7 @@ class Recorder:
     def wants(self) -> int:
         return self.signals.received or SAVE * (time.monotonic() > self._next_save)
 
-    def save(self, state: dict[str, Any], scores: Scores | None, is_best: bool) -> None:
+    def save(self, state: dict[str, Any], scores: Metrics | None, is_best: bool) -> None:
         lines = {"metrics": self.metrics.lines, "steps": self.steps.lines}
         self.keeper.save({"loop": state, "lines": lines}, scores, is_best)
         self._next_save = time.monotonic() + self.assembly.loop.training.checkpoint_seconds

@@ -12,7 +12,7 @@ from streamrun.data.dataset import Dataset, Rows
 from streamrun.data.dataset_config import declare_split
 from streamrun.data.source import Source
 from streamrun.engine.device import torch_settings
-from streamrun.engine.to_arrow import Table
+from streamrun.engine.to_arrow import StreamTable
 from streamrun.errors import Mistake, shown, suggest
 from streamrun.files.downloads import is_url
 from streamrun.files.paths import base_name
@@ -25,7 +25,7 @@ from streamrun.jobs.build import Setup, prepare
 from streamrun.jobs.exports import exporters_by_split, run_exporter, streams_for, table_for, unlabelled
 from streamrun.jobs.listener import Listener
 from streamrun.jobs.trained_run import TrainedRun
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 
 class Streaming:
@@ -95,7 +95,7 @@ class Streaming:
         return {like.name: Rows(source, np.arange(len(source.table)))}
 
     @contextmanager
-    def table(self, rows: SplitRows, label: str, exporter: Node | None = None) -> Iterator[Table]:
+    def table(self, rows: SplitRows, label: str, exporter: Node | None = None) -> Iterator[StreamTable]:
         """The streams that were asked for, or an exporter's."""
         if exporter:
             with self._store(rows, label, streams_for(self.graph, exporter, rows)) as store:
@@ -106,7 +106,7 @@ class Streaming:
                 file, _ = next(iter(rows.values())).source.locate(0)
                 raise Mistake(f"there is no column '{column_of(stream)}' in {shown(file)}.")
         with self._store(rows, label, [stream for stream in self.streams if not column_of(stream)]) as store:
-            yield Table(store, self.streams, self.training)
+            yield StreamTable(store, self.streams, self.training)
 
     def export(self, exporters: Sequence[Node], rows: SplitRows, label: str, folder: Path) -> Iterator[Path]:
         with self._store(rows, label, [s for node in exporters for s in streams_for(self.graph, node, rows)]) as store:
@@ -121,12 +121,12 @@ class Streaming:
         return [split for split, nodes in exporters_by_split(self.setup).items() if exporter in nodes]
 
     @contextmanager
-    def _store(self, rows: SplitRows, label: str, streams: list[str]) -> Iterator[Store]:
+    def _store(self, rows: SplitRows, label: str, streams: list[str]) -> Iterator[EncodedSplit]:
         for node in () if self.run else self.graph.needed(streams):
             if any(weight.requires_grad for weight in node.weights) and not node.common.load:
                 raise Mistake(f"these streams need the trained weights of '{node.name}'. Give a run directory.")
         with torch_settings(self.training, self.graph.device):
-            store = Store(self.graph, rows, streams)
+            store = EncodedSplit(self.graph, rows, streams)
             for note in data_notes({label: store}):
                 self.listener.say(note)
             yield store

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.errors import Mistake
 from streamrun.graph.declaration import LOSS, METRIC
 from streamrun.jobs.build import Setup
@@ -12,11 +12,11 @@ from streamrun.jobs.provenance import data_fingerprints
 _OWN_TO_A_MACHINE = ("threads", "device", "trackers")
 
 
-def require_shareable(setup: Setup, ranks: Ranks) -> None:
+def require_shareable(setup: Setup, ranks: Distributed) -> None:
     if ranks.size == 1:
         return
     own = _essentials(setup)
-    leaders = ranks.leaders(own)
+    leaders = ranks.broadcast_object(own)
     with ranks.together():
         for node in setup.graph.having(LOSS, METRIC):
             if getattr(node.instance, "compares_rows", False):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from streamrun.config.yaml_text import to_yaml
-from streamrun.engine.trainer import Loop
+from streamrun.engine.trainer import Trainer
 from streamrun.errors import Mistake, Problem, Problems, shown
 from streamrun.files.cache import key_of
 from streamrun.graph import encoding
@@ -47,11 +47,11 @@ class Saved:
         saved, present = cls(directory.read_record()), directory.checkpoints()
         if present or saved.record["status"] == "finished":
             saved.last = _, state = checkpoints.read(directory.checkpoint("last"))
-            saved.fitted = json.loads(checkpoints.read_sealed(directory.encoders))
+            saved.fitted = json.loads(checkpoints.read_checked(directory.encoders))
             if "loop" not in state:
                 raise Mistake(f"{shown(directory.checkpoint('last'))} holds only weights, so it cannot be continued.")
             if "best" not in state["twins"] and ("best" in present or state["loop"]["standing"]["history"]):
-                checkpoints.read_sealed(directory.checkpoint("best"))
+                checkpoints.read_checked(directory.checkpoint("best"))
         if saved.record["status"] == "finished" and directory.config.is_file():
             saved.is_complete = directory.config.read_bytes() == to_yaml(saved.record["config"]).encode()
         return saved
@@ -110,7 +110,7 @@ def named_files(setup: Setup) -> dict[str, str]:
     return {name: key_of(digests) for name, digests in found.items() if any(digests)}
 
 
-def require_steps_left(loop: Loop, setup: Setup, saved: Saved, directory: RunDirectory) -> None:
+def require_steps_left(loop: Trainer, setup: Setup, saved: Saved, directory: RunDirectory) -> None:
     """A changed stopping rule revokes an early stop. A new limit must leave something to train."""
     changed = changes(setup, saved)
     if any(key.startswith(_STOPPING_RULES) for key in changed):

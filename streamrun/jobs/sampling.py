@@ -13,28 +13,28 @@ from streamrun.errors import Mistake, Problems
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.wiring import column_of
 from streamrun.jobs.build import Setup
-from streamrun.loader.batch_sampler import Plan
-from streamrun.loader.encoded_split import Store
-from streamrun.loader.row_sampler import Traits
+from streamrun.loader.batch_sampler import BatchSampler
+from streamrun.loader.encoded_split import EncodedSplit
+from streamrun.loader.row_sampler import RowAttributes
 
 
-def plan_for(setup: Setup, store: Store) -> Plan:
+def make_batch_sampler(setup: Setup, store: EncodedSplit) -> BatchSampler:
     """The plan for the rows of a store. Similar lengths are those of the sequences that it holds."""
     experiment, problems = setup.experiment, Problems()
     training = experiment.training
-    traits = {name: Traits() for name in store.rows}
+    attributes = {name: RowAttributes() for name in store.rows}
 
-    def fill(key: str, trait: str, named: Any, read: Callable[[Store, str, str], np.ndarray]) -> None:
+    def fill(key: str, trait: str, named: Any, read: Callable[[EncodedSplit, str, str], np.ndarray]) -> None:
         with problems.collect(experiment.place(f"training.{key}"), f"training.{key}"):
             for dataset, stream in _by_dataset(store, named).items():
-                setattr(traits[dataset], trait, read(store, dataset, stream))
+                setattr(attributes[dataset], trait, read(store, dataset, stream))
 
     fill("sample_by", "weights", training.sample_by, _weights)
     fill("balance", "classes", training.balance, _classes)
     if curriculum := training.curriculum:
         fill("curriculum.by", "difficulty", curriculum.by, lambda *where: curriculum.sign * _difficulty(*where))
     problems.raise_any()
-    for name, own in traits.items():
+    for name, own in attributes.items():
         each = training.rows_per_class
         own.rows_per_class = each.get(name) if isinstance(each, dict) else None if own.classes is None else each
         if training.similar_lengths:
@@ -42,22 +42,22 @@ def plan_for(setup: Setup, store: Store) -> Plan:
                 _part(store, name, s, stored.host_lengths) for s, stored in store.stored.items() if stored.is_sequence
             ]
             own.lengths = np.sum(present, 0) if (present := [part for part in lengths if len(part)]) else None
-    for key, message in _mistakes(setup, traits):
+    for key, message in _mistakes(setup, attributes):
         problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")
     problems.raise_any()
     try:
-        return Plan(store.rows, training, experiment.seed, traits)
+        return BatchSampler(store.rows, training, experiment.seed, attributes)
     except Mistake as mistake:
         raise Mistake(
             *(problem._replace(place=experiment.place(problem.key)) for problem in mistake.problems)
         ) from None
 
 
-def _mistakes(setup: Setup, traits: dict[str, Traits]) -> Iterator[tuple[str, str]]:
+def _mistakes(setup: Setup, attributes: dict[str, RowAttributes]) -> Iterator[tuple[str, str]]:
     training = setup.experiment.training
-    if training.similar_lengths and all(own.lengths is None for own in traits.values()):
+    if training.similar_lengths and all(own.lengths is None for own in attributes.values()):
         yield "similar_lengths", "has no effect: training uses no sequence."
-    for name, own in traits.items():
+    for name, own in attributes.items():
         if own.rows_per_class and own.classes is None:
             yield "rows_per_class", f"needs 'balance' to name the classes of '{name}'."
         others = {"sample_by": own.weights, "curriculum": own.difficulty, "similar_lengths": own.lengths}
@@ -76,7 +76,7 @@ def _mistakes(setup: Setup, traits: dict[str, Traits]) -> Iterator[tuple[str, st
                 )
 
 
-def _by_dataset(store: Store, named: str | dict[str, str] | None) -> dict[str, str]:
+def _by_dataset(store: EncodedSplit, named: str | dict[str, str] | None) -> dict[str, str]:
     """One name applies to every data set that has the stream."""
     graph, streams = store.graph, {}
     for index, dataset in enumerate(graph.datasets):
@@ -94,20 +94,20 @@ def _by_dataset(store: Store, named: str | dict[str, str] | None) -> dict[str, s
     return streams
 
 
-def _part(store: Store, dataset: str, stream: str, values: np.ndarray) -> np.ndarray:
+def _part(store: EncodedSplit, dataset: str, stream: str, values: np.ndarray) -> np.ndarray:
     """A data set's stretch of a stored stream, which is empty if the stream does not cover it."""
     covered, index = store.graph.covers[stream].datasets, store.graph.datasets.index(dataset)
     start = sum(store.sizes[other] for other in covered if other < index)
     return values[start : start + store.sizes[index] * (index in covered)]
 
 
-def _encoded(store: Store, dataset: str, stream: str) -> np.ndarray:
+def _encoded(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     """An encoder's value for each row or, of a sequence, its length."""
-    stored = (store if stream in store.stored else Store(store.graph, store.rows, [stream])).stored[stream]
+    stored = (store if stream in store.stored else EncodedSplit(store.graph, store.rows, [stream])).stored[stream]
     return _part(store, dataset, stream, stored.host_lengths if stored.is_sequence else stored.values.cpu().numpy())
 
 
-def _column(store: Store, dataset: str, stream: str) -> Column:
+def _column(store: EncodedSplit, dataset: str, stream: str) -> Column:
     if not (name := column_of(stream)):
         hint = f" Write data.{stream} for the column that it hides." if f"data.{stream}" in store.graph.covers else ""
         raise Mistake(f"needs a column of numbers, and '{stream}' is a component.{hint}")
@@ -123,7 +123,7 @@ def _numbers(column: Column) -> np.ndarray:
     return values
 
 
-def _weights(store: Store, dataset: str, stream: str) -> np.ndarray:
+def _weights(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     values = _numbers(column := _column(store, dataset, stream))
     if values.min() < 0:
         raise column.mistake(int(values.argmin()), f"should hold a weight of 0 or more, and holds {values.min():g}.")
@@ -132,7 +132,7 @@ def _weights(store: Store, dataset: str, stream: str) -> np.ndarray:
     return values / values.max()
 
 
-def _classes(store: Store, dataset: str, stream: str) -> np.ndarray:
+def _classes(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     """Rows without a label are a class of their own."""
     if column_of(stream):
         labels = pa.chunked_array([tidy_cells(chunk.text()) for chunk in _column(store, dataset, stream).chunks()])
@@ -148,7 +148,7 @@ def _classes(store: Store, dataset: str, stream: str) -> np.ndarray:
     return np.concatenate([chunk.indices.to_numpy() for chunk in labels.dictionary_encode("encode").chunks])
 
 
-def _difficulty(store: Store, dataset: str, stream: str) -> np.ndarray:
+def _difficulty(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     if not (name := column_of(stream)):
         if store.graph.specs[stream].is_sequence:
             return _encoded(store, dataset, stream)

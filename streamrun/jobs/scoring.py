@@ -6,15 +6,15 @@ import pyarrow as pa
 
 from streamrun.config.training import Training
 from streamrun.engine.evaluate import score
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.formats.writers import Dialect, write_file
 from streamrun.graph.node import Node
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 
 def score_split(
-    store: Store, nodes: list[Node], split: str, training: Training, folder: Path, files: list[Path]
-) -> Scores:
+    store: EncodedSplit, nodes: list[Node], split: str, training: Training, folder: Path, files: list[Path]
+) -> Metrics:
     """The paths of the tables are added to `files`."""
     scores = score(store, nodes, training, with_tables=True)
     for name, table in scores.tables.items():

@@ -14,7 +14,7 @@ from streamrun.config.experiment import Experiment
 from streamrun.config.signature import Parameters, constructor_arguments
 from streamrun.config.tree import Items, Map, Text, place_of
 from streamrun.engine.factories import Choice
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.errors import Mistake, Problems
 from streamrun.graph import random_state
 from streamrun.jobs.listener import Listener
@@ -86,7 +86,7 @@ class Tracking(Listener):
     def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
         self._tell("scalars", step, _named("step", losses | {"lr": rate}))
 
-    def passed(self, split: str, epoch: int, step: int, scores: Scores) -> None:
+    def passed(self, split: str, epoch: int, step: int, scores: Metrics) -> None:
         self._tell("scalars", step, _named(split, scores.values))
         if split == "train" and self.weights:
             tensors = _named("weights", self.weights) | _named("gradients", self.gradients)

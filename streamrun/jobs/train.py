@@ -13,8 +13,8 @@ from streamrun.config.layers import Overrides
 from streamrun.config.yaml_text import to_yaml
 from streamrun.engine.device import torch_settings
 from streamrun.engine.diagnosis import explain
-from streamrun.engine.distributed import RankLost, Ranks, launched_size
-from streamrun.engine.trainer import Loop
+from streamrun.engine.distributed import Distributed, RankLost, launched_size
+from streamrun.engine.trainer import Trainer
 from streamrun.errors import Failure, Interrupted, Mistake
 from streamrun.jobs.assemble import Assembly, assemble, data_notes
 from streamrun.jobs.build import Config, Setup, prepare
@@ -44,14 +44,14 @@ def train(
     overrides: Overrides = (),
     run_dir: Path | None = None,
     listener: Listener | None = None,
-    ranks: Ranks | None = None,
+    ranks: Distributed | None = None,
 ) -> Outcome:
     """Starts a run. If `run_dir` holds an unfinished run of the same experiment, goes on with that."""
     return _Job(run_dir, listener, ranks, resuming=False).run(config, overrides)
 
 
 def resume(
-    run: Path, overrides: Overrides = (), listener: Listener | None = None, ranks: Ranks | None = None
+    run: Path, overrides: Overrides = (), listener: Listener | None = None, ranks: Distributed | None = None
 ) -> Outcome:
     """Goes on from the run's last checkpoint, with its own config."""
     return _Job(run, listener, ranks, resuming=True).run(RunDirectory(run).config, overrides)
@@ -60,8 +60,13 @@ def resume(
 class _Job:
     """Every rank runs this. The leader alone touches the run directory, and tells the others what it holds."""
 
-    def __init__(self, path: Path | None, listener: Listener | None, ranks: Ranks | None, resuming: bool) -> None:
-        self.path, self.listener, self.ranks, self.resuming = path, listener or Listener(), ranks or Ranks(), resuming
+    def __init__(self, path: Path | None, listener: Listener | None, ranks: Distributed | None, resuming: bool) -> None:
+        self.path, self.listener, self.ranks, self.resuming = (
+            path,
+            listener or Listener(),
+            ranks or Distributed(),
+            resuming,
+        )
         self.directory = RunDirectory(path or Path())
         self.signals, self.stack = Signals(), ExitStack()
         self.saved: Saved | None = None
@@ -70,8 +75,8 @@ class _Job:
     def run(self, config: Config | Setup, overrides: Overrides) -> Outcome:
         with self.stack:
             with self.ranks.together():
-                self.saved = self._open() if self.ranks.leads else None
-            self.saved, seed = self.ranks.leaders((self.saved, secrets.randbelow(2**31)))
+                self.saved = self._open() if self.ranks.is_main else None
+            self.saved, seed = self.ranks.broadcast_object((self.saved, secrets.randbelow(2**31)))
             if self.saved and self.saved.is_complete and not overrides:
                 return self._finished_already(self.saved.record)
             with self.ranks.together():
@@ -81,13 +86,13 @@ class _Job:
             require_shareable(setup, self.ranks)
             self.stack.enter_context(self.signals.handled())
             with self.ranks.together():
-                record = self._write_experiment(setup) if self.ranks.leads else {}
-            return self._lead(setup, assembly, record) if self.ranks.leads else self._follow(assembly.loop)
+                record = self._write_experiment(setup) if self.ranks.is_main else {}
+            return self._lead(setup, assembly, record) if self.ranks.is_main else self._follow(assembly.loop)
 
     def _open(self) -> Saved | None:
         """Takes the lock of a run that exists. A new directory is made only once the experiment has been checked."""
         directory = self.directory
-        if self.resuming and directory.is_stillborn:
+        if self.resuming and directory.never_started:
             if directory.config.exists():
                 return None
             raise Mistake(f"{directory} was stopped before it saved its config. Repeat the command that began it.")
@@ -155,9 +160,9 @@ class _Job:
         if not self.last:
             trained_rows = [*setup.loads.trained_rows, *entries_of(setup.rows("train").values())]
             fitted = setup.graph.fitted() | {"loaded": setup.loads.settings, "trained_rows": trained_rows}
-            directory.write(directory.encoders, checkpoints.sealed(checkpoints.pack_json(fitted)))
+            directory.write(directory.encoders, checkpoints.with_checksum(checkpoints.pack_json(fitted)))
             if frozen := frozen_weights(setup.graph):
-                directory.write(directory.frozen, checkpoints.sealed(checkpoints.pack(frozen, {})))
+                directory.write(directory.frozen, checkpoints.with_checksum(checkpoints.pack(frozen, {})))
         directory.write(directory.config, to_yaml(setup.resolved()).encode())
         record: dict[str, Any] = {"name": setup.experiment.name, "status": "running", "reason": None}
         record |= {"started": now(), "resumed": [], "ended": None, "ranks": self.ranks.size, **provenance(setup)}
@@ -199,7 +204,7 @@ class _Job:
         directory.write_record(record | ending | {"best": outcome.best, "scores": outcome.scores})
         return outcome
 
-    def _follow(self, loop: Loop) -> Outcome:
+    def _follow(self, loop: Trainer) -> Outcome:
         self.last = None
         try:
             self._train(loop, Follower(self.signals))
@@ -207,7 +212,7 @@ class _Job:
             raise Interrupted(stop.signal, f"Rank {self.ranks.rank} has stopped.") from None
         return Outcome(self.directory, str(loop.reason()), {})
 
-    def _train(self, loop: Loop, observer: Recorder | Follower) -> None:
+    def _train(self, loop: Trainer, observer: Recorder | Follower) -> None:
         graph = loop.graph
         self.ranks.begin_training(graph.device, loop.training.rank_timeout)
         self.ranks.share(weight for module in graph.modules().values() for weight in module.parameters())

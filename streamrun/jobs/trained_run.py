@@ -8,13 +8,13 @@ from streamrun.config.layers import COMMAND_LINE, Overrides
 from streamrun.data.dataset import Rows
 from streamrun.engine.device import torch_settings
 from streamrun.engine.evaluate import score
-from streamrun.engine.metrics import Scores
+from streamrun.engine.metrics import Metrics
 from streamrun.errors import Mistake, Problems
 from streamrun.graph.declaration import ENCODER, LOSS, METRIC
 from streamrun.jobs.assemble import data_notes
 from streamrun.jobs.build import prepare
 from streamrun.jobs.listener import Listener
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.rundir import checkpoints
 from streamrun.rundir.directory import RunDirectory
 
@@ -30,7 +30,7 @@ class TrainedRun:
         self.record = self.directory.read_record()
         self.checkpoint_name = checkpoint or ("last" if self.directory.checkpoints() == ["last"] else "best")
         weights, self.checkpoint = checkpoints.read(self.directory.existing_checkpoint(self.checkpoint_name))
-        self.fitted = json.loads(checkpoints.read_sealed(self.directory.encoders))
+        self.fitted = json.loads(checkpoints.read_checked(self.directory.encoders))
         self.setup = prepare(self.directory.config, overrides, streams=streams, fitted=self.fitted, read_data=False)
         self._refuse_idle_overrides()
         self.setup.graph.load_weights(weights)
@@ -57,12 +57,12 @@ class TrainedRun:
             listener.say(f"The {split} rows of '{name}' are not those that the run recorded.")
         return rows
 
-    def score(self, split: str, listener: Listener) -> Scores:
+    def score(self, split: str, listener: Listener) -> Metrics:
         graph, training = self.setup.graph, self.setup.experiment.training
         scorers = graph.having(LOSS, METRIC)
         self.warn_if_unfinished(listener)
         with torch_settings(training, graph.device):
-            store = Store(graph, self.rows(split, listener), [node.name for node in scorers])
+            store = EncodedSplit(graph, self.rows(split, listener), [node.name for node in scorers])
             for note in data_notes({split: store}):
                 listener.say(note)
             return score(store, scorers, training)

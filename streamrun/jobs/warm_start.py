@@ -22,13 +22,13 @@ from streamrun.rundir.directory import RunDirectory
 Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name
 
 
-class _Donor:
+class _SourceRun:
     """A run that lends weights. None of its code is imported."""
 
     def __init__(self, path: Path, checkpoint: str) -> None:
         self.directory = RunDirectory.open(path)
         self.weights, _ = checkpoints.read(self.directory.existing_checkpoint(checkpoint))
-        fitted = json.loads(checkpoints.read_sealed(self.directory.encoders))
+        fitted = json.loads(checkpoints.read_checked(self.directory.encoders))
         self.encoders, self.outline = fitted["encoders"], fitted["wiring"]
         self.trained_rows: list[Entry] = fitted["trained_rows"]
         config = self.directory.read_record()["config"]
@@ -51,42 +51,42 @@ class _Donor:
         return self.encoders[name]["fitted"] is not None or bool(self.encoders[name]["spec"]["vocabulary"])
 
 
-class Loads:
+class WarmStart:
     """Made before the graph is built, to give it `encoders`. `apply` then gives it the weights."""
 
     def __init__(self, wiring: Wiring, fitted: Mapping[str, Any] | None, problems: Problems) -> None:
         """With `fitted`, the run exists and holds all that it loaded. The other run may be gone."""
-        self.nodes = {name: node for name, node in wiring.nodes.items() if node.sound}
+        self.nodes = {name: node for name, node in wiring.nodes.items() if node.valid}
         self.outline = {name: node.outline() for name, node in self.nodes.items()}
         self.encoders: dict[str, Mapping[str, Any]] = {}
         self._weights: dict[str, dict[str, Any]] = {}
-        self._guarded: dict[str, _Donor] = {}  # by component, those whose training rows may not be held out
+        self._guarded: dict[str, _SourceRun] = {}  # by component, those whose training rows may not be held out
         self._askers: dict[str, Node] = {}  # the component whose `load` brought each encoder
         self.settings: dict[str, Any] = dict(fitted.get("loaded", {})) if fitted else {}
         for name in self.settings.keys() & self.nodes.keys():
             with problems.collect():
                 _inherit_parameters(self.nodes[name], self.settings[name], "another run")
-        donors: dict[tuple[Path, str], _Donor] = {}
+        source_runs: dict[tuple[Path, str], _SourceRun] = {}
         for node in () if fitted else self.nodes.values():
             if (load := node.common.load) and not node.common.like:
                 _, place, key = node.problem("", "load")
                 with problems.collect(place, key):
-                    if (load.run, load.checkpoint) not in donors:
-                        donors[load.run, load.checkpoint] = _Donor(load.run, load.checkpoint)
-                    self._add(node, donors[load.run, load.checkpoint], load.component or node.name)
+                    if (load.run, load.checkpoint) not in source_runs:
+                        source_runs[load.run, load.checkpoint] = _SourceRun(load.run, load.checkpoint)
+                    self._add(node, source_runs[load.run, load.checkpoint], load.component or node.name)
                     if not load.allow_seen_rows:
-                        self._guarded[node.name] = donors[load.run, load.checkpoint]
+                        self._guarded[node.name] = source_runs[load.run, load.checkpoint]
 
     @property
     def trained_rows(self) -> list[Entry]:
-        return [entry for donor in dict.fromkeys(self._guarded.values()) for entry in donor.trained_rows]
+        return [entry for source_run in dict.fromkeys(self._guarded.values()) for entry in source_run.trained_rows]
 
     def refuse_seen_rows(self, graph: Graph, datasets: Iterable[Dataset]) -> None:
-        askers = {donor: graph.nodes[name] for name, donor in self._guarded.items() if name in graph.nodes}
-        for (donor, node), dataset in itertools.product(askers.items(), datasets):
-            if seen := seen_rows(dataset, donor.trained_rows):
+        askers = {source_run: graph.nodes[name] for name, source_run in self._guarded.items() if name in graph.nodes}
+        for (source_run, node), dataset in itertools.product(askers.items(), datasets):
+            if seen := seen_rows(dataset, source_run.trained_rows):
                 counts = " and ".join(f"{count:,} {split}" for split, count in seen.items())
-                seeds = " ".join(f"data.{name}.seed={seed}" for name, seed in donor.seeds.items())
+                seeds = " ".join(f"data.{name}.seed={seed}" for name, seed in source_run.seeds.items())
                 message = (
                     f"these weights were trained on {counts} rows of '{dataset.name}'. Hold out what that run did: "
                     f"its shares come from {seeds}. Where it does no harm, set 'allow_seen_rows: true'."
@@ -107,40 +107,50 @@ class Loads:
                     detail = " ".join(str(error).split()[6:])
                     problems.add(*node.problem(f"that run's weights do not fit: {detail}", "load"))
 
-    def _add(self, node: Node, donor: _Donor, old: str) -> None:
-        lenders = [n for n in donor.outline if n in donor.weighted or (n in donor.encoders and donor.is_fitted(n))]
+    def _add(self, node: Node, source_run: _SourceRun, old: str) -> None:
+        lenders = [
+            n
+            for n in source_run.outline
+            if n in source_run.weighted or (n in source_run.encoders and source_run.is_fitted(n))
+        ]
         if old not in lenders:
             hint = suggest(old, lenders) + " Name it with 'component'." * (old == node.name)
-            raise Mistake(f"{donor.directory} has no component '{old}' with weights or fitted state.{hint}")
-        self._weights[node.name] = donor.weights_of(old)
-        if node.role == ENCODER or old in donor.encoders:
-            return self._adopt(node, node, donor, old)
+            raise Mistake(f"{source_run.directory} has no component '{old}' with weights or fitted state.{hint}")
+        self._weights[node.name] = source_run.weights_of(old)
+        if node.role == ENCODER or old in source_run.encoders:
+            return self._adopt(node, node, source_run, old)
         for user in (other for other in self.nodes.values() if node.name in (other.name, other.common.like)):
             shared = (
-                user is not node and user.name in donor.outline and donor.original(user.name) == donor.original(old)
+                user is not node
+                and user.name in source_run.outline
+                and source_run.original(user.name) == source_run.original(old)
             )
             counterpart = user.name if shared else old
-            for port, streams in donor.outline[counterpart]["inputs"].items():
-                self._pair(node, user.inputs.get(port) or user.sources, donor, streams, "reads")
-        self._pair(node, _targets(self.outline, node.name), donor, _targets(donor.outline, old), "predicts")
+            for port, streams in source_run.outline[counterpart]["inputs"].items():
+                self._pair(node, user.inputs.get(port) or user.sources, source_run, streams, "reads")
+        self._pair(node, _targets(self.outline, node.name), source_run, _targets(source_run.outline, old), "predicts")
 
-    def _pair(self, asker: Node, streams: list[str], donor: _Donor, old_streams: list[str], verb: str) -> None:
+    def _pair(self, asker: Node, streams: list[str], source_run: _SourceRun, old_streams: list[str], verb: str) -> None:
         """Encoders of one type are matched in the order in which the wiring reaches them."""
-        old = [name for name in _feeders(donor.outline, old_streams, donor.weighted) if donor.is_fitted(name)]
+        old = [
+            name
+            for name in _feeders(source_run.outline, old_streams, source_run.weighted)
+            if source_run.is_fitted(name)
+        ]
         new = _feeders(self.outline, streams, set())
-        for kind in dict.fromkeys(donor.outline[name]["type"] for name in old) if streams else ():
-            theirs = [name for name in old if donor.outline[name]["type"] == kind]
+        for kind in dict.fromkeys(source_run.outline[name]["type"] for name in old) if streams else ():
+            theirs = [name for name in old if source_run.outline[name]["type"] == kind]
             ours = [name for name in new if self.outline[name]["type"] == kind]
             if len(ours) != len(theirs):
                 raise Mistake(
-                    f"in {donor.directory} it {verb} {', '.join(map(repr, theirs))}, of type {kind}, and here "
+                    f"in {source_run.directory} it {verb} {', '.join(map(repr, theirs))}, of type {kind}, and here "
                     f"{', '.join(map(repr, ours)) or 'nothing of that type'}. The ids or scaling would not match."
                 )
             for name, old_name in zip(ours, theirs, strict=True):
-                self._adopt(asker, self.nodes[name], donor, old_name)
+                self._adopt(asker, self.nodes[name], source_run, old_name)
 
-    def _adopt(self, asker: Node, encoder: Node, donor: _Donor, old: str) -> None:
-        then, where = donor.outline[old], f"'{old}' of {donor.directory}"
+    def _adopt(self, asker: Node, encoder: Node, source_run: _SourceRun, old: str) -> None:
+        then, where = source_run.outline[old], f"'{old}' of {source_run.directory}"
         if then["type"] != encoder.declaration.name:
             raise Mistake(
                 f"{where} is of type {then['type']}, and '{encoder.name}' of type {encoder.declaration.name}."
@@ -153,12 +163,15 @@ class Loads:
             if len(ours) != len(theirs) or any(a != b and a in theirs for a, b in zip(ours, theirs, strict=True)):
                 raise Mistake(f"'{encoder.name}' needs its columns as {where} had them: {port}: [{', '.join(theirs)}].")
         owner = self.nodes[encoder.common.like or encoder.name]
-        if self.encoders.setdefault(owner.name, donor.encoders[old])["fitted"] != donor.encoders[old]["fitted"]:
+        if (
+            self.encoders.setdefault(owner.name, source_run.encoders[old])["fitted"]
+            != source_run.encoders[old]["fitted"]
+        ):
             other = self._askers[owner.name].name
             raise Mistake(f"needs '{owner.name}' fitted as {where} was, and '{other}' needs it fitted otherwise.")
         self._askers.setdefault(owner.name, asker)
         own = owner.declaration.parameters.arguments
-        self.settings[owner.name] = {k: v for k, v in donor.pipeline[donor.original(old)].items() if k in own}
+        self.settings[owner.name] = {k: v for k, v in source_run.pipeline[source_run.original(old)].items() if k in own}
         _inherit_parameters(owner, self.settings[owner.name], where)
 
 

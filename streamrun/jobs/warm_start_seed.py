@@ -9,7 +9,7 @@ from streamrun.graph.node import Common
 from streamrun.rundir.directory import RunDirectory
 
 
-def lent_seed(experiment: Experiment) -> int | None:
+def source_run_seed(experiment: Experiment) -> int | None:
     """For a config that has no seed, that of the first run that it loads from."""
     for tree in experiment.pipeline.values() if experiment.tree.get("seed") is None else ():
         with suppress(Mistake):  # building the graph reports it

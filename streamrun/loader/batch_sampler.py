@@ -10,7 +10,7 @@ from streamrun.config.training import Training
 from streamrun.data.dataset import Rows
 from streamrun.errors import Mistake, Problem
 from streamrun.loader.mixing import THE_END, Mixing, Moments, along
-from streamrun.loader.row_sampler import Sampler, Traits, group_by_length
+from streamrun.loader.row_sampler import RowAttributes, RowSampler, group_by_length
 from streamrun.seeds import generator
 
 LENGTH_WINDOW = 50  # batches whose rows are sorted by length together
@@ -44,14 +44,18 @@ class Epoch:
         return Batch(tuple(self.counts[index].tolist()), self.positions[self._edges[index] : self._edges[index + 1]])
 
 
-class Plan:
+class BatchSampler:
     def __init__(
-        self, rows: Mapping[str, Rows], settings: Training, seed: int, traits: Mapping[str, Traits] | None = None
+        self,
+        rows: Mapping[str, Rows],
+        settings: Training,
+        seed: int,
+        attributes: Mapping[str, RowAttributes] | None = None,
     ) -> None:
         """`rows` holds the training rows of every data set, in the config's order."""
         self.names, self.settings, self.seed = list(rows), settings, seed
         self.samplers = [
-            Sampler(name, part.size, (traits or {}).get(name, Traits()), settings.shuffle, seed)
+            RowSampler(name, part.size, (attributes or {}).get(name, RowAttributes()), settings.shuffle, seed)
             for name, part in rows.items()
         ]
         sizes = [sampler.size for sampler in self.samplers]
@@ -63,7 +67,7 @@ class Plan:
         self.starts = np.cumsum([0, *sizes])
         self.mixing = Mixing(self.names, sizes, settings, seed)
         for index, sampler in enumerate(self.samplers):
-            if sampler.traits.rows_per_class:
+            if sampler.attributes.rows_per_class:
                 self._fit_classes(index, sampler)
             if settings.drop_last and not self.mixing.fills_a_batch(index):
                 raise _mistake("drop_last", f"leaves no batch: '{sampler.name}' has fewer rows than batch_size.")
@@ -87,8 +91,8 @@ class Plan:
         owners = np.repeat(np.tile(indices, len(counts)), counts.reshape(-1)) if several else None
         for index, sampler in enumerate(self.samplers):
             rows = self._rows(index, epoch, counts[:, index], within[:, index])
-            if sampler.traits.lengths is not None:
-                group_by_length(rows, sampler.traits.lengths, counts[:, index], windows)
+            if sampler.attributes.lengths is not None:
+                group_by_length(rows, sampler.attributes.lengths, counts[:, index], windows)
             if not several:
                 return Epoch(counts, rows)
             rows += self.starts[index]
@@ -113,7 +117,7 @@ class Plan:
 
     def _rows(self, index: int, epoch: int, counts: np.ndarray, within: np.ndarray) -> np.ndarray:
         sampler, needed = self.samplers[index], int(counts.sum())
-        if sampler.traits.rows_per_class:
+        if sampler.attributes.rows_per_class:
             return sampler.by_class(epoch, int(np.count_nonzero(counts)), self.mixing.quotas[index])
         if self._starts_afresh(needed, sampler.size):
             tickets = sampler.passes(epoch, needed, self.mixing.kept(index))
@@ -156,8 +160,8 @@ class Plan:
         order = np.lexsort([generator(self.seed, "lengths", epoch).random(self.length), begins.cumsum()])
         return np.split(order, np.flatnonzero(begins)[1:])
 
-    def _fit_classes(self, index: int, sampler: Sampler) -> None:
-        classes, each, quota = sampler.traits.classes, sampler.traits.rows_per_class, self.mixing.quotas[index]
+    def _fit_classes(self, index: int, sampler: RowSampler) -> None:
+        classes, each, quota = sampler.attributes.classes, sampler.attributes.rows_per_class, self.mixing.quotas[index]
         assert classes is not None and each
         found = int(classes.max()) + 1
         if quota % each:

@@ -12,7 +12,7 @@ from streamrun.data.dataset import Rows
 from streamrun.errors import Mistake, Problem, Problems, nearest, shown, suggest
 from streamrun.graph import encoding
 from streamrun.graph.declaration import ENCODER
-from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 from streamrun.graph.routing import spans
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     times: tuple[int, ...] = ()  # the padded length of each stored sequence
 
 
-class Store:
+class EncodedSplit:
     def __init__(self, graph: Graph, rows: encoding.SplitRows, streams: Iterable[str]) -> None:
         """Encodes what `streams` need, and puts it on the graph's device."""
         self.graph, self.rows, self.wanted = graph, rows, list(streams)
@@ -38,7 +38,7 @@ class Store:
         self.size = sum(self.sizes)
         self.starts = np.cumsum([0, *self.sizes]).tolist()
         self.notes: Counter[str] = Counter()
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, EncodedStream] = {}
         self.computed_once: list[str] = []  # the frozen components whose outputs are stored
         self.bucketed = False  # pads sequences to a few lengths, so that few layouts occur
         self._sent: list[str] = []  # the streams that stay on the host
@@ -49,17 +49,17 @@ class Store:
             if node.role == ENCODER and (parts := encoding.covered(graph, node, rows)):
                 with problems.collect():
                     require_columns(node, parts)
-                    self.add(node.name, Stored(encoding.encode_split(graph, node, parts, self.notes), node.call))
+                    self.add(node.name, EncodedStream(encoding.encode_split(graph, node, parts, self.notes), node.call))
         problems.raise_any()
         self._check_alignment()
 
-    def add(self, name: str, stored: Stored) -> None:
+    def add(self, name: str, stored: EncodedStream) -> None:
         stored.on_host = not fits(stored.values.nbytes, self.graph.device)
         if not stored.on_host:
             stored.to(self.graph.device)
             expanded_bytes = 4 * len(stored.values) * np.prod(self.graph.specs[name].item_shape)
             if stored.expand and not stored.is_sequence and expanded_bytes <= EXPAND_ONCE_BYTES:
-                stored = Stored(stored.expand(stored.values.clone()).contiguous())  # `expand` may work in place
+                stored = EncodedStream(stored.expand(stored.values.clone()).contiguous())  # `expand` may work in place
         self.stored[name] = stored
         self.keep_only(self.stored)
 

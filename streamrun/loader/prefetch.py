@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.encoded_stream import EncodedStream
 
 FROM_BYTES = 2**28  # smaller maps are soon in memory whole
 WINDOW_BYTES = 2**26
@@ -36,7 +36,7 @@ class Prefetcher:
         ]
 
 
-def touch_rows(stream: Stored, index: np.ndarray) -> None:
+def touch_rows(stream: EncodedStream, index: np.ndarray) -> None:
     if stream.is_sequence:
         touch(stream.values, stream.starts.numpy()[index], stream.host_lengths[index])
     else:

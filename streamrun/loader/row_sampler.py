@@ -8,7 +8,7 @@ from streamrun.seeds import generator
 
 
 @dataclass
-class Traits:
+class RowAttributes:
     """What the settings need to know of a data set: one value for each training row."""
 
     weights: np.ndarray | None = None
@@ -18,23 +18,23 @@ class Traits:
     lengths: np.ndarray | None = None
 
 
-class Sampler:
+class RowSampler:
     """Draws tickets, which are passes over 0..size in some order, and turns tickets into rows."""
 
-    def __init__(self, name: str, size: int, traits: Traits, shuffle: bool, seed: int) -> None:
-        self.name, self.size, self.traits, self.shuffle, self.seed = name, size, traits, shuffle, seed
+    def __init__(self, name: str, size: int, attributes: RowAttributes, shuffle: bool, seed: int) -> None:
+        self.name, self.size, self.attributes, self.shuffle, self.seed = name, size, attributes, shuffle, seed
         self._last_pass: tuple[int, np.ndarray] | None = None
-        weights, classes = traits.weights, traits.classes
-        if classes is not None and not traits.rows_per_class:
+        weights, classes = attributes.weights, attributes.classes
+        if classes is not None and not attributes.rows_per_class:
             totals = np.bincount(classes, weights)
             weights = (1 if weights is None else weights) / np.where(totals > 0, totals, 1)[classes]
         # In this order a bound keeps the first rows, and evenly spread draws give every class its exact share.
-        keys = [key for key in (classes, traits.difficulty) if key is not None]
+        keys = [key for key in (classes, attributes.difficulty) if key is not None]
         self.order = np.lexsort(keys) if keys else None
         self.mass: np.ndarray | None = None
         if weights is not None:
             self.mass = (weights if self.order is None else weights[self.order]).cumsum()
-        self._difficulties = None if traits.difficulty is None else traits.difficulty[self.order]
+        self._difficulties = None if attributes.difficulty is None else attributes.difficulty[self.order]
 
     def passes(self, epoch: int, needed: int, kept: int) -> np.ndarray:
         """Tickets from passes that begin with this epoch. Only the first `kept` of each are used."""
@@ -77,7 +77,7 @@ class Sampler:
 
     def by_class(self, epoch: int, batches: int, quota: int) -> np.ndarray:
         """Batches of distinct classes with `rows_per_class` rows each. Classes take turns, and so do their rows."""
-        classes, each = self.traits.classes, self.traits.rows_per_class
+        classes, each = self.attributes.classes, self.attributes.rows_per_class
         assert classes is not None and each
         random, sizes, width = generator(self.seed, "classes", self.name, epoch), np.bincount(classes), quota // each
         per_round = len(sizes) // width

@@ -41,12 +41,12 @@ def _apart(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         seen.add(storage.data_ptr())
 
 
-def sealed(content: bytes) -> bytes:
+def with_checksum(content: bytes) -> bytes:
     """Fills in the checksum, which is that of the content with zeros in its place."""
     return content.replace(_MARK + _BLANK, _MARK + hashlib.sha256(content).hexdigest().encode(), 1)
 
 
-def read_sealed(path: Path) -> bytes:
+def read_checked(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -61,7 +61,7 @@ def read_sealed(path: Path) -> bytes:
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The weights, frozen ones included, and the rest."""
-    weights, state = unpack(read_sealed(path))
+    weights, state = unpack(read_checked(path))
     return (read(path.with_name(FROZEN))[0] if state.get("frozen") else {}) | weights, state
 
 

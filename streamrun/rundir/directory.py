@@ -89,12 +89,12 @@ class RunDirectory:
         return cls.open(max((cls(record.parent) for record in records), key=cls._last_trained).path)
 
     @property
-    def is_stillborn(self) -> bool:
+    def never_started(self) -> bool:
         """Its process died before it wrote run.json, so nothing in it has value."""
         return self.lock.exists() and not (self.record.exists() or self.metrics.exists() or self.checkpoints())
 
     def require_unused(self) -> None:
-        if self.path.exists() and not self.is_stillborn and (not self.path.is_dir() or any(self.path.iterdir())):
+        if self.path.exists() and not self.never_started and (not self.path.is_dir() or any(self.path.iterdir())):
             raise Mistake(f"{self} is in use already. Give a new or an empty directory.")
 
     def status(self) -> str:

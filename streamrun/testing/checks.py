@@ -12,7 +12,7 @@ from streamrun.graph.dry_run import spec_of
 from streamrun.graph.ports import Port
 from streamrun.graph.values import Gathered, Padded, Value, tensor_of
 from streamrun.jobs.exports import run_exporter, streams_for
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.testing.trial import NAME, Trial, part_of, unpadded
 
 Results = dict[str, list[Tensor]]
@@ -97,7 +97,7 @@ def capture(trial: Trial) -> str | None:
 
 
 def writing(trial: Trial) -> str | None:
-    store = Store(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
+    store = EncodedSplit(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
     said: list[str] = []
     file = run_exporter(trial.node, store, "train", trial.folder, trial.setup.experiment.training, said.append)
     if file is None:

@@ -10,14 +10,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from streamrun.engine.metrics import Tally
+from streamrun.engine.metrics import MetricAccumulator
 from streamrun.graph import encoding
 from streamrun.graph.declaration import ENCODER, MODEL
-from streamrun.graph.encoded_stream import Stored
+from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.model import Program
 from streamrun.graph.values import Padded, Partial, Value, map_rows, rows_at, tensor_of
 from streamrun.jobs.build import prepare
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 NAME = "component"
 
@@ -49,7 +49,7 @@ class Trial:
     def inputs(self, rows: slice = slice(None)) -> list[Value]:
         """Fresh copies, padded no further than these rows need."""
         cover = self.graph.covers[self.sources[0]] if self.node.declaration.covers_any else self.node.cover
-        store = Store(self.graph, self.rows, needed := [*self.sources, *cover.masks])
+        store = EncodedSplit(self.graph, self.rows, needed := [*self.sources, *cover.masks])
         batch = next(store.in_order(store.size))
         self.graph.set_training(False)
         with torch.no_grad():
@@ -74,17 +74,17 @@ class Trial:
         each = [self.outputs(values) for values in batches]
         if self.node.role == MODEL:
             return {name: [row for outputs in each for row in unpadded(outputs[name])] for name in each[0]}
-        tally = Tally([self.node], self.graph.device)
+        accumulator = MetricAccumulator([self.node], self.graph.device)
         for outputs in each:
-            tally.add_all(outputs)
-        score = tally.scores().values[NAME]
+            accumulator.add_all(outputs)
+        score = accumulator.scores().values[NAME]
         return {NAME: [torch.tensor(torch.nan if score is None else score)]}
 
     def encoded(self, *chunks: slice) -> dict[str, list[Tensor]]:
         """An encoder's rows, each chunk encoded by a call of its own."""
         (rows,), found = self.rows.values(), []
         for chunk in chunks:
-            stored = Stored(encoding.encode(self.graph, self.node, [own := rows.taking(chunk)]), self.node.call)
+            stored = EncodedStream(encoding.encode(self.graph, self.node, [own := rows.taking(chunk)]), self.node.call)
             index = torch.arange(own.size)
             found += unpadded(stored.expanded(stored.gather(index, stored.longest(index.numpy()))))
         return {NAME: found}

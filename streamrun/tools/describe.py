@@ -13,13 +13,13 @@ from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.graph import Graph
 from streamrun.graph.values import Padded, rows_at
 from streamrun.graph.wiring import column_of
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 _CLASSES_NAMED = 8
 _BATCH_ELEMENTS = 2**20
 
 
-def findings(graph: Graph, stores: dict[str, Store], choosing: Sequence[str]) -> list[str]:
+def findings(graph: Graph, stores: dict[str, EncodedSplit], choosing: Sequence[str]) -> list[str]:
     """`choosing` are the streams by which rows are split or drawn."""
     read_by_models = {source for node in graph.having(MODEL) for source in node.sources}
     targets = {source for node in graph.having(LOSS, METRIC) for source in node.sources} - read_by_models
@@ -60,7 +60,7 @@ def findings(graph: Graph, stores: dict[str, Store], choosing: Sequence[str]) ->
 class _Survey:
     """One pass over a split's encoded streams."""
 
-    def __init__(self, store: Store, features: list[str]) -> None:
+    def __init__(self, store: EncodedSplit, features: list[str]) -> None:
         graph = store.graph
         self.ids: dict[str, np.ndarray] = {}  # how often each id occurs
         self.digests: dict[str, list[np.ndarray]] = {}  # a number for each row's features, by data set

@@ -10,7 +10,7 @@ from streamrun.config.experiment import Heading
 from streamrun.config.signature import Parameters
 from streamrun.config.training import Training
 from streamrun.data import declaration as data
-from streamrun.data.selection import Drawing
+from streamrun.data.selection import SplitSettings
 from streamrun.engine.factories import classes_in
 from streamrun.graph.declaration import Declaration
 from streamrun.graph.node import Common
@@ -29,7 +29,7 @@ def config_schema() -> Schema:
     declared = {name: Declaration(name, components.find(name)).parameters for name in components.names()}
     formats = {name: data.reader_parameters(name, readers.find(name)) for name in readers.names()}
     shared: Schema = _properties(Common) | {"inputs": {}}
-    dataset = {key: schema for model in (data.Cells, Drawing) for key, schema in _properties(model).items()}
+    dataset = {key: schema for model in (data.Cells, SplitSettings) for key, schema in _properties(model).items()}
     torch_parts = {
         "optimizer": _named(classes_in(torch.optim, torch.optim.Optimizer)),
         "schedule": _named(

@@ -38,11 +38,11 @@ import sys, time
 from pathlib import Path
 from streamrun.cli.shared import load_libraries
 load_libraries()
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
 started = time.perf_counter()
-loop = assemble(prepare(Path(sys.argv[1])), Ranks()).loop
+loop = assemble(prepare(Path(sys.argv[1])), Distributed()).loop
 batch = loop.store.streams(*loop.store.feed(loop.plan.epoch(0)[0]))
 print(*batch["features"].shape, time.perf_counter() - started)
 """

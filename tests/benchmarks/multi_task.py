@@ -30,14 +30,14 @@ def routing_share():
     import torch
 
     from streamrun.engine.device import torch_settings
-    from streamrun.engine.distributed import Ranks
+    from streamrun.engine.distributed import Distributed
     from streamrun.graph.model import Program
     from streamrun.jobs.assemble import assemble
     from streamrun.jobs.build import prepare
 
     setup = prepare(EXAMPLE, ["training.device=cpu"])
     with torch_settings(setup.experiment.training, setup.graph.device):
-        loop = assemble(setup, Ranks()).loop
+        loop = assemble(setup, Distributed()).loop
         store, program, epoch = loop.store, loop.step.program, loop.plan.epoch(0)
         batches = [epoch[index] for index in range(len(epoch))]
         stored = store.streams(*store.feed(batches[0]))

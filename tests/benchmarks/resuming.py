@@ -36,11 +36,11 @@ def run(bench, overrides=(), repeats=3):
 
 
 def checkpoint_cost(config, pairs, overrides):
-    """In percent: the median over runs with and without checkpoints in turn, and the time within `Loop._save`."""
+    """In percent: the median over runs with and without checkpoints in turn, and the time within `Trainer._save`."""
     from streamrun.cli.shared import load_libraries
 
     load_libraries()
-    from streamrun.engine.trainer import Loop
+    from streamrun.engine.trainer import Trainer
     from streamrun.errors import Failure
     from streamrun.jobs.train import train
 
@@ -54,11 +54,11 @@ def checkpoint_cost(config, pairs, overrides):
         return timing
 
     runs, saves = [], []
-    Loop.run, save = timed(Loop.run, runs), timed(Loop._save, saves)
+    Trainer.run, save = timed(Trainer.run, runs), timed(Trainer._save, saves)
     for _ in range(pairs):
-        Loop._save = save
+        Trainer._save = save
         train(config, overrides)
-        Loop._save = lambda *arguments: None
+        Trainer._save = lambda *arguments: None
         with suppress(Failure):  # once trained, it finds no best weights
             train(config, overrides)
     ratios = [saving / bare for saving, bare in zip(runs[::2], runs[1::2], strict=True)]

@@ -12,7 +12,7 @@ from streamrun.graph import Gathered
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
 from streamrun.graph.model import Program
 from streamrun.jobs.build import component_catalog
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.testing import check_component
 from streamrun.testing.checks import CHECKS
 from streamrun.testing.trial import NAME
@@ -117,7 +117,7 @@ ROWS = [
 
 def replay_on_a_cpu(trial):
     """Outputs and gradients, recorded on some rows and replayed on others."""
-    store = Store(trial.graph, trial.rows, [NAME])
+    store = EncodedSplit(trial.graph, trial.rows, [NAME])
     program = Program(trial.graph, [NAME], store.stored)
     if not suits(program, trial.setup.experiment.training) or trial.node.declaration.returns is Gathered:
         return

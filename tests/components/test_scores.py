@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 from torch.nn import functional
 
 from streamrun.components import losses, metrics, regression_metrics
-from streamrun.engine.metrics import Tally
+from streamrun.engine.metrics import MetricAccumulator
 from streamrun.graph import MISSING, UNKNOWN, Padded, Scale, Spec
 from streamrun.graph.values import rows_at
 from tests.support import read_csv
@@ -25,11 +25,11 @@ seeds, sizes = st.integers(0, 10**6), st.sampled_from([1, 2, 5, 100])
 
 
 def scored(component, *inputs, size=5):
-    tally = Tally([SimpleNamespace(name="m", instance=component, role="metric")], torch.device("cpu"))
+    accumulator = MetricAccumulator([SimpleNamespace(name="m", instance=component, role="metric")], torch.device("cpu"))
     rows = len(inputs[0].lengths if isinstance(inputs[0], Padded) else inputs[0])
     for start in range(0, rows, size):
-        tally.add("m", component(*(rows_at(value, slice(start, start + size)) for value in inputs)))
-    return tally.scores().values["m"]
+        accumulator.add("m", component(*(rows_at(value, slice(start, start + size)) for value in inputs)))
+    return accumulator.scores().values["m"]
 
 
 def drawn(seed, rows=12, unknown=False):

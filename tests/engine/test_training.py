@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.graph import kernels
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
@@ -19,7 +19,7 @@ schedulers = torch.optim.lr_scheduler
 def plain_loop(config, overrides, make_optimizer, make_schedule=None, clip=None):
     """The losses and final weights of plain PyTorch, from the same first weights and batches."""
     setup = prepare(config, overrides)
-    assembly = assemble(setup, Ranks())
+    assembly = assemble(setup, Distributed())
     features, targets = (assembly.stores["train"].stored[name].values for name in ("features", "target"))
     model = torch.nn.Sequential(*copy.deepcopy(setup.graph.nodes["logits"].instance.layers))
     optimizer = make_optimizer(model.parameters())

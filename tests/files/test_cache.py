@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from streamrun.data import source
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.errors import Failure
 from streamrun.files import cache, fingerprints
 from streamrun.graph import encoding
@@ -314,7 +314,7 @@ def test_other_frozen_weights_give_other_features(project, monkeypatch):
     for shift in (0, 1):
         setup = prepare(config, FROZEN)
         setup.graph.nodes["x"].instance.layer.bias += shift
-        stored = assemble(setup, Ranks()).stores["train"].stored
+        stored = assemble(setup, Distributed()).stores["train"].stored
         assert stored.keys() == {"x", "target"}
         found.append(stored["x"].values)
     torch.testing.assert_close(found[0] + 1, found[1])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from streamrun.engine.distributed import Ranks
+from streamrun.engine.distributed import Distributed
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
 from streamrun.rundir import checkpoints
@@ -50,7 +50,7 @@ def added(*components):
 
 
 def loop_of(config, *overrides):
-    return assemble(prepare(config, overrides), Ranks()).loop
+    return assemble(prepare(config, overrides), Distributed()).loop
 
 
 def take_step(loop, *batches):
@@ -385,7 +385,7 @@ def test_a_curriculum_bounds_the_length_of_a_sequence_and_leaves_the_number_of_s
         project.write(f"{name}.jsonl", "\n".join(map(json.dumps, rows)))
     bound = f"training.curriculum={{by: {by}, at_most: {{start: 2, end: 10, epochs: 2}}}}"
     overrides = [bound, "training.similar_lengths=true"]
-    assembly = assemble(prepare(config := project.write("c.yaml", TAGGER), overrides), Ranks())
+    assembly = assemble(prepare(config := project.write("c.yaml", TAGGER), overrides), Distributed())
     longest = (assembly.loop.plan.epoch(0).positions % 8 + 1).reshape(4, 4).max(1)
     assert (longest <= [2, 3, 4, 5]).all()
     assert read_csv(project.train(config, *overrides) / "metrics.csv")[-1]["step"] == str(assembly.total_steps) == "8"

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from streamrun.jobs.build import prepare
-from streamrun.loader.batch_sampler import Plan
+from streamrun.loader.batch_sampler import BatchSampler
 from tests.jobs.stopping import CONFIG, write_experiment
 from tests.processes import Command, limit_files, record, remains, weights
 from tests.support import read_csv
@@ -32,7 +32,7 @@ def fail(project, config, trap, *overrides):
 def test_a_nan_names_step_component_and_row(project, config):
     setup = prepare(config)
     rows = setup.rows("train")
-    third_of_step_7 = Plan(rows, setup.experiment.training, 1).epoch(1)[2].positions[2]
+    third_of_step_7 = BatchSampler(rows, setup.experiment.training, 1).epoch(1)[2].positions[2]
     row = rows["table"].numbers[third_of_step_7]
     assert fail(project, config, "nan:7").startswith(f"Step 7: 'trap' gave NaN or infinity on row {row} of 'table'")
 

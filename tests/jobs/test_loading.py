@@ -36,7 +36,7 @@ training: {epochs: 2, device: cpu}
 
 
 @pytest.fixture
-def donor(project):
+def source_run(project):
     project.write("first.csv", "text,kind\nRed apple,fruit\nred red car,thing\ngreen apple,fruit\nblue sky,air\n")
     project.write("second.csv", "sentence,kind\nGREEN apple,thing\nsky sky sky zebra,fruit\n")
     project.write("renamed.yaml", RENAMED)
@@ -47,35 +47,35 @@ def own(run, component, checkpoint="last"):
     return {key.partition(".")[2]: w for key, w in weights(run, checkpoint).items() if key.startswith(f"{component}.")}
 
 
-def test_loaded_weights_bring_their_vocabulary_and_its_settings(project, donor):
+def test_loaded_weights_bring_their_vocabulary_and_its_settings(project, source_run):
     run = project.train("renamed.yaml")
-    torch.testing.assert_close(own(run, "vectors"), own(donor, "embedded"), atol=0, rtol=0)
-    assert project.streams(run, "mean")[0]["mean"] == project.streams(donor, "pooled")[2]["pooled"]
+    torch.testing.assert_close(own(run, "vectors"), own(source_run, "embedded"), atol=0, rtol=0)
+    assert project.streams(run, "mean")[0]["mean"] == project.streams(source_run, "pooled")[2]["pooled"]
     assert record(run)["config"]["pipeline"]["ids"]["lowercase"] is True
     assert not any(key.startswith("vectors") for key in load_file(run / "checkpoints/best.safetensors"))
     assert len(own(run, "head").popitem()[1]) == 2  # its own classes
 
 
 @pytest.mark.parametrize("size", ["classes", "3"])
-def test_a_loaded_head_brings_its_classes(project, donor, size):
+def test_a_loaded_head_brings_its_classes(project, source_run, size):
     head = f"pipeline.head={{size: {size}, freeze: true, load: {{run: run1, component: logits}}}}"
     run = project.train("renamed.yaml", head, "pipeline.vectors.freeze=false", "training.optimizer.lr=1e-12")
     project.run("export-streams", run, "--streams", "head", "--output", "new.csv")
     assert (project.path / "new.csv").read_text().splitlines()[0].count("air") == 1
-    assert project.streams(run, "head")[0]["head"] == pytest.approx(project.streams(donor, "logits")[2]["logits"])
+    assert project.streams(run, "head")[0]["head"] == pytest.approx(project.streams(source_run, "logits")[2]["logits"])
 
 
-def test_an_encoder_loads_its_fitted_state_alone(project, donor):
+def test_an_encoder_loads_its_fitted_state_alone(project, source_run):
     run = project.train("renamed.yaml", "pipeline.vectors.load=null", "pipeline.ids.load={run: run1, component: words}")
-    assert project.streams(run, "ids")[0]["ids"] == project.streams(donor, "words")[2]["words"]
-    assert own(run, "vectors").popitem()[1].shape == own(donor, "embedded").popitem()[1].shape
+    assert project.streams(run, "ids")[0]["ids"] == project.streams(source_run, "words")[2]["words"]
+    assert own(run, "vectors").popitem()[1].shape == own(source_run, "embedded").popitem()[1].shape
 
 
-def test_the_new_run_needs_the_other_no_longer(project, donor):
+def test_the_new_run_needs_the_other_no_longer(project, source_run):
     expected = remains(project.train("renamed.yaml", "training.optimizer={type: sgd, lr: 0.1}"))
     run = project.path / "failed"
     project.run("train", "renamed.yaml", "training.optimizer={type: sgd, lr: 1e39}", "--run-dir", run, status=1)
-    shutil.rmtree(donor)
+    shutil.rmtree(source_run)
     again = project.run("train", "renamed.yaml", "training.optimizer={type: sgd, lr: 1e39}", "--run-dir", run, status=1)
     assert "Going on after step 0." in again.stderr
     assert "Going on after step 0." in project.run("train", "--resume", run, "training.optimizer.lr=0.1").stderr
@@ -96,11 +96,11 @@ def test_the_new_run_needs_the_other_no_longer(project, donor):
         ("pipeline.mean.load={run: run1, component: embedded}", "has no effect here"),
     ],
 )
-def test_a_load_that_cannot_be_right_is_refused(project, donor, override, message):
+def test_a_load_that_cannot_be_right_is_refused(project, source_run, override, message):
     assert message in project.refused("validate", "renamed.yaml", override)
 
 
-def test_two_loads_cannot_want_two_vocabularies(project, donor):
+def test_two_loads_cannot_want_two_vocabularies(project, source_run):
     project.write("first.csv", "text,kind\nquite other,x\nwords,y\n")
     project.train("text.yaml")
     message = project.refused("validate", "renamed.yaml", "pipeline.ids.load={run: run2, component: words}")
@@ -108,11 +108,11 @@ def test_two_loads_cannot_want_two_vocabularies(project, donor):
 
 
 def test_scaling_comes_along_and_columns_cannot_swap(project):
-    donor = project.train(project.classifier())
+    source_run = project.train(project.classifier())
     project.write("other.csv", table_text(50, seed=3))
     config = project.write("other.yaml", CLASSIFIER.replace("table.csv", "other.csv"))
     run = project.train(config, "pipeline.logits.load=run1")
-    ours, theirs = (project.streams(each, "features", "--data", "table.csv") for each in (run, donor))
+    ours, theirs = (project.streams(each, "features", "--data", "table.csv") for each in (run, source_run))
     assert ours == theirs != project.streams(project.train(config), "features", "--data", "table.csv")
     swapped = project.refused(
         "validate", config, "pipeline.logits.load=run1", "pipeline.features.inputs.numeric=[b, a]"
@@ -120,13 +120,13 @@ def test_scaling_comes_along_and_columns_cannot_swap(project):
     assert "needs its columns as 'features' of run1 had them: numeric: [a, b]" in swapped
 
 
-def test_frozen_weights_stand_still_and_a_component_has_its_own_rate(project, donor):
+def test_frozen_weights_stand_still_and_a_component_has_its_own_rate(project, source_run):
     def moved(*overrides):
         loads = ["pipeline.embedded.load=run1", "pipeline.logits.load=run1"]
         run = project.train(
             "text.yaml", *loads, "training.epochs=1", "training.optimizer={type: sgd, lr: 0.1}", *overrides
         )
-        return {key: weight - weights(donor, "best")[key] for key, weight in weights(run).items()}
+        return {key: weight - weights(source_run, "best")[key] for key, weight in weights(run).items()}
 
     plain, frozen, faster = moved(), moved("pipeline.embedded.freeze=true"), moved("pipeline.embedded.lr=0.3")
     for key, change in plain.items():

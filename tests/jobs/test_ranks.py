@@ -78,16 +78,16 @@ def test_the_number_of_ranks_does_not_change_the_experiment(project, config, siz
 
 
 def save_each_ranks_weights():
-    from streamrun.engine.trainer import Loop
+    from streamrun.engine.trainer import Trainer
 
-    state = Loop.state
+    state = Trainer.state
 
     def saving(loop):
         with open(f"rank{loop.ranks.rank}", "wb") as file:
             file.write(checkpoints.pack(loop.graph.weights(), {}))
         return state(loop)
 
-    Loop.state = saving
+    Trainer.state = saving
 
 
 def test_each_rank_gets_one_task_alone(project, config):

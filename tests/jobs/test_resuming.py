@@ -13,7 +13,7 @@ from streamrun.components.augmentation import Augment
 from streamrun.errors import Mistake
 from streamrun.jobs.build import prepare
 from streamrun.jobs.train import train
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.rundir.directory import RunDirectory
 from tests import kills
 from tests.jobs.stopping import CONFIG, write_experiment
@@ -143,8 +143,8 @@ def test_no_earlier_batch_is_read_again(project, config, stopped, monkeypatch):
     run = stopped(
         1000, "training.epochs=null", "training.steps=1003", "training.batch_size=1", "data.table.validation=null"
     )
-    fed, feed = [], Store.feed
-    monkeypatch.setattr(Store, "feed", lambda store, batch: fed.append(store.size) or feed(store, batch))
+    fed, feed = [], EncodedSplit.feed
+    monkeypatch.setattr(EncodedSplit, "feed", lambda store, batch: fed.append(store.size) or feed(store, batch))
     project.run("train", "--resume", run)
     assert fed.count(80) == 3
 

@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 
 from streamrun.config.training import Training
 from streamrun.data.dataset import Rows
-from streamrun.loader.batch_sampler import Plan
-from streamrun.loader.row_sampler import Traits
+from streamrun.loader.batch_sampler import BatchSampler
+from streamrun.loader.row_sampler import RowAttributes
 
 SIZES = st.lists(st.integers(1, 60), min_size=2, max_size=4)
 
 
-def plan_of(sizes, traits=None, seed=0, **keys):
-    """The data sets are named a, b, c and d, and `traits` are those of the first."""
+def plan_of(sizes, attributes=None, seed=0, **keys):
+    """The data sets are named a, b, c and d, and `attributes` are those of the first."""
     rows = {name: Rows(None, np.arange(size)) for name, size in zip("abcd", sizes, strict=False)}
     training = Training(**keys)
     assert not list(training.mistakes(rows))
-    return Plan(rows, training, seed, {"a": traits or Traits()})
+    return BatchSampler(rows, training, seed, {"a": attributes or RowAttributes()})
 
 
 def batches_of(plan, number=0):
@@ -137,13 +137,13 @@ def test_mixing_weights_follow_their_schedule_step_by_step(length):
 @given(st.lists(st.sampled_from([0, 0.5, 1, 7]), min_size=1, max_size=50).filter(any), st.integers(0, 9))
 def test_weighted_rows_are_drawn_as_often_as_expected(weights, epoch):
     weights = np.array(weights, float)
-    seen = visits(plan_of([len(weights)], Traits(weights=weights), batch_size=4), epoch)[0]
+    seen = visits(plan_of([len(weights)], RowAttributes(weights=weights), batch_size=4), epoch)[0]
     assert seen.sum() == len(weights) and (abs(seen - weights / weights.mean()) < 1).all()
 
 
 def test_balanced_classes_get_equal_shares_and_every_row_a_turn():
     classes = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [80, 8, 2]))
-    plan = plan_of([90], Traits(classes=classes), batch_size=9)
+    plan = plan_of([90], RowAttributes(classes=classes), batch_size=9)
     assert np.bincount(classes, visits(plan, 0)[0]).tolist() == [30, 30, 30]
     assert visits(plan, *range(20))[0].all()
 
@@ -151,7 +151,7 @@ def test_balanced_classes_get_equal_shares_and_every_row_a_turn():
 @given(st.lists(st.integers(1, 12), min_size=4, max_size=9), st.integers(1, 4), st.integers(1, 4))
 def test_a_batch_holds_p_classes_of_k_rows(sizes, p, k):
     classes = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
-    plan = plan_of([len(classes)], Traits(classes=classes, rows_per_class=k), batch_size=p * k)
+    plan = plan_of([len(classes)], RowAttributes(classes=classes, rows_per_class=k), batch_size=p * k)
     for batch in batches_of(plan):
         groups = np.reshape(batch, (p, k))
         assert (classes[groups] == classes[groups[:, :1]]).all() and len(set(classes[batch])) == p
@@ -164,9 +164,11 @@ def test_a_batch_holds_p_classes_of_k_rows(sizes, p, k):
 @pytest.mark.parametrize("similar", [False, True])
 def test_a_curriculum_holds_at_every_step_and_ends_with_all_rows(weighted, similar):
     lengths = np.random.default_rng(0).permutation(200) // 20 + 1
-    traits = Traits(np.ones(200) if weighted else None, difficulty=lengths, lengths=lengths if similar else None)
+    attributes = RowAttributes(
+        np.ones(200) if weighted else None, difficulty=lengths, lengths=lengths if similar else None
+    )
     curriculum = {"by": "words", "at_most": {"start": 2, "end": 10, "steps": 32}}
-    plan = plan_of([200], traits, batch_size=10, curriculum=curriculum, similar_lengths=similar)
+    plan = plan_of([200], attributes, batch_size=10, curriculum=curriculum, similar_lengths=similar)
     longest = np.array([lengths[batch].max() for epoch in (0, 1) for batch in batches_of(plan, epoch)])
     assert (longest <= 2 + np.arange(40) // 4).all() and longest[16:20].max() == 6
     assert (visits(plan, 2)[0] == 1).all()
@@ -174,7 +176,7 @@ def test_a_curriculum_holds_at_every_step_and_ends_with_all_rows(weighted, simil
 
 def test_similar_lengths_cut_the_padding_and_keep_the_rows():
     lengths = np.random.default_rng(0).integers(1, 100, 5003)
-    plan = plan_of([5003], Traits(lengths=lengths), batch_size=16, similar_lengths=True)
+    plan = plan_of([5003], RowAttributes(lengths=lengths), batch_size=16, similar_lengths=True)
     batches = batches_of(plan)
     longest = [lengths[batch].max() for batch in batches]
     assert np.dot(longest, [*map(len, batches)]) < 1.05 * lengths.sum()

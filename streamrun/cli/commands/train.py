@@ -29,7 +29,7 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
         raise click.UsageError(f"{source} is a directory. To continue a run, give --resume {source}.")
     load_libraries()
     from streamrun.cli.display import display, print_table
-    from streamrun.engine.distributed import Ranks, launched_size
+    from streamrun.engine.distributed import Distributed, launched_size
     from streamrun.jobs.train import resume, train
 
     listener = display()
@@ -45,7 +45,7 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
     else:
         job = functools.partial(train, source, words[1:], run_dir, listener)
     if devices == 1:
-        with Ranks.of_launcher() as ranks:
+        with Distributed.of_launcher() as ranks:
             outcome = job(ranks=ranks)
     elif launched_size() == 1:
         from streamrun.cli.launch import on_this_machine

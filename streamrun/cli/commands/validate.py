@@ -37,7 +37,7 @@ def command(
     load_libraries()
     from streamrun.cli.display import print_table
     from streamrun.engine.device import torch_settings
-    from streamrun.engine.distributed import Ranks
+    from streamrun.engine.distributed import Distributed
     from streamrun.files.atomic import replacing
     from streamrun.graph.declaration import LOSS
     from streamrun.jobs.assemble import assemble, data_notes, encode_splits
@@ -51,7 +51,7 @@ def command(
         w.requires_grad for n in setup.graph.nodes.values() for w in n.weights
     )
     with torch_settings(setup.experiment.training, setup.graph.device):
-        stores = assemble(setup, Ranks(), to_check=True).stores if trains else encode_splits(setup)
+        stores = assemble(setup, Distributed(), to_check=True).stores if trains else encode_splits(setup)
         choosing = [f"data.{column}" for dataset in setup.datasets.values() for column in dataset.config.columns]
         choosing += map(setup.graph.wiring.resolve, setup.experiment.training.streams_named())
         notes = [*data_notes(stores), *findings(setup.graph, stores, choosing)]
@@ -69,12 +69,12 @@ def command(
 
 def _streams(setup: "Setup") -> Iterator[list[str]]:
     from streamrun.graph.declaration import ENCODER, MODEL
-    from streamrun.graph.routing import Cover
+    from streamrun.graph.routing import RowSubset
     from streamrun.graph.wiring import column_of
 
     graph, several = setup.graph, len(setup.datasets) > 1
 
-    def rows(cover: Cover) -> str:
+    def rows(cover: RowSubset) -> str:
         covered = [name for index, name in enumerate(graph.datasets) if index in cover.datasets]
         sizes = (
             sum(part.size for name, part in setup.rows(split).items() if name in covered) for split in setup.splits

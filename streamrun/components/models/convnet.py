@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.models.layers import ACTIVATIONS, Activation, Norm, on_cpu
+from streamrun.components.models.layers import ACTIVATIONS, Activation, Norm
 from streamrun.graph import Count, Images, Mistake, NonNegative, OneOrMore, Probability, Spec
+from streamrun.graph.tracing import on_cpu
 
 __all__ = ["Convnet"]
 

@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import has_torch_function
 
 from streamrun.graph import Padded, kernels
+from streamrun.graph.tracing import on_cpu
 
 ACTIVATIONS = {
     "relu": nn.ReLU,
@@ -29,11 +29,6 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return kernels.linear(input, self.weight, self.bias)
-
-
-def on_cpu(x: Tensor) -> bool:
-    """False also during the dry run's watch, which has to see what a GPU would run."""
-    return x.is_cpu and not has_torch_function((x,))
 
 
 class Dropout(nn.Dropout):

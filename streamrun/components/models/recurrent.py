@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.models.layers import Dropout, on_cpu
+from streamrun.components.models.layers import Dropout
 from streamrun.components.models.packed_lstm import Lanes
 from streamrun.components.models.pooling import last_step
 from streamrun.graph import Count, Mistake, Padded, Port, Probability, Spec, Steps
+from streamrun.graph.tracing import on_cpu
 
 __all__ = ["RNN"]
 

@@ -6,9 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.models.layers import Dropout, RealSteps, on_cpu
+from streamrun.components.models.layers import Dropout, RealSteps
 from streamrun.graph import Count, Mistake, Padded, Probability, Spec, Steps
 from streamrun.graph.kernels import linear
+from streamrun.graph.tracing import on_cpu
 
 __all__ = ["Transformer"]
 

@@ -25,10 +25,10 @@ from streamrun.graph.values import Gathered
 from streamrun.graph.wiring import column_of
 from streamrun.jobs.build import Config, Setup, prepare
 from streamrun.jobs.listener import Listener
-from streamrun.jobs.sampling import plan_for
+from streamrun.jobs.sampling import make_batch_sampler
 from streamrun.jobs.trained_run import TrainedRun
 from streamrun.loader.batch_sampler import Batch
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.tools.golden.parts import Parts, of_column, of_value
 from streamrun.tools.golden.settings import Settings
 
@@ -69,7 +69,7 @@ class Batches:
         try:
             with torch_settings(self.training, graph.device):
                 self._seed("encoders")
-                store = Store(graph, self.rows, computed)
+                store = EncodedSplit(graph, self.rows, computed)
                 program = Program(graph, computed, store.stored)
                 graph.set_training(self.settings.split == "train" and not self.settings.evaluation)
                 for number, batch in enumerate(itertools.islice(self._plan(store), self.settings.batches)):
@@ -98,16 +98,18 @@ class Batches:
                 )
         return {names[stream]: stream for stream in [*map(graph.wiring.resolve, self.settings.streams)] or every}
 
-    def _plan(self, store: Store) -> Iterator[Batch]:
+    def _plan(self, store: EncodedSplit) -> Iterator[Batch]:
         if self.settings.split != "train":
             return store.in_order(self.training.rows_per_batch)
         scorers = [node.name for node in self.graph.having(LOSS, METRIC) if node.declaration.returns is not Gathered]
         if self.training.similar_lengths and scorers:
-            store = Store(self.graph, self.rows, scorers)  # the sequences that training has, whichever are recorded
-        epoch = plan_for(self.setup, store).epoch(0)
+            store = EncodedSplit(
+                self.graph, self.rows, scorers
+            )  # the sequences that training has, whichever are recorded
+        epoch = make_batch_sampler(self.setup, store).epoch(0)
         return (epoch[index] for index in range(len(epoch)))
 
-    def _run(self, store: Store, program: Program, batch: Batch) -> Routes:
+    def _run(self, store: EncodedSplit, program: Program, batch: Batch) -> Routes:
         layout, fed = store.feed(batch)
         self._seed("encoders")
         try:
@@ -116,7 +118,7 @@ class Batches:
         except ComponentError as error:
             raise explain(error, f"In batch {self._number}", store, [batch]) from error
 
-    def _found(self, stream: str, store: Store, batch: Batch, routes: Routes) -> Found | None:
+    def _found(self, stream: str, store: EncodedSplit, batch: Batch, routes: Routes) -> Found | None:
         pieces = [rows for _, rows in store.rows_in(batch)]
         if column := column_of(stream):
             pieces = [rows for rows in pieces if column in rows.source.table.column_names]

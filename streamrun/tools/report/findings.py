@@ -11,7 +11,7 @@ import torch
 from streamrun.config.training import Training
 from streamrun.data.dataset import Rows
 from streamrun.engine.evaluate import run_pass
-from streamrun.engine.to_arrow import Table
+from streamrun.engine.to_arrow import StreamTable
 from streamrun.formats.arrow import leaves, whole
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.encoding import SplitRows
@@ -20,7 +20,7 @@ from streamrun.graph.node import Node
 from streamrun.graph.spec import MISSING, Spec
 from streamrun.graph.values import Padded, tensor_of
 from streamrun.graph.wiring import column_of
-from streamrun.loader.encoded_split import Store
+from streamrun.loader.encoded_split import EncodedSplit
 
 MOST_ROWS_ONE_BY_ONE = 20_000
 UNSEEN = "(not in training)"
@@ -63,7 +63,7 @@ def examine(graph: Graph, loss: Node, rows: SplitRows, training: Training, count
     classes = _classes(graph, loss)
     stride = 1 if classes else -(-sum(part.size for part in rows.values()) // MOST_ROWS_ONE_BY_ONE)
     rows = {name: part.taking(slice(None, None, stride)) for name, part in rows.items()}
-    store = Store(graph, rows, [loss.name])
+    store = EncodedSplit(graph, rows, [loss.name])
     findings = Findings("-log p(label)" if classes else loss.name, 0, (*classes, UNSEEN) if classes else ())
     costs = _classify(store, loss, training, findings) if classes else _losses(store, loss, training)
     ranked = np.flatnonzero(~np.isnan(costs))
@@ -90,7 +90,7 @@ def _classes(graph: Graph, loss: Node) -> tuple[str, ...]:
     return classes if max(2, scores.width) == len(classes) else ()
 
 
-def _classify(store: Store, loss: Node, training: Training, findings: Findings) -> np.ndarray:
+def _classify(store: EncodedSplit, loss: Node, training: Training, findings: Findings) -> np.ndarray:
     """Fills in the confusion, and returns each row's mean cost: NaN where it has no label."""
     costs, size = np.full(store.size, np.nan), len(findings.classes)
     for batch, routes in run_pass(store, [*loss.sources, *loss.cover.masks], training):
@@ -110,9 +110,9 @@ def _classify(store: Store, loss: Node, training: Training, findings: Findings) 
     return costs
 
 
-def _losses(store: Store, loss: Node, training: Training) -> np.ndarray:
+def _losses(store: EncodedSplit, loss: Node, training: Training) -> np.ndarray:
     costs = np.full(store.size, np.nan)
-    table = Table(store, [loss.name], training)
+    table = StreamTable(store, [loss.name], training)
     for batch in table.batches():
         if batch.num_rows:
             name = batch["dataset"][0].as_py() if "dataset" in table.keys else store.graph.datasets[0]
@@ -123,7 +123,7 @@ def _losses(store: Store, loss: Node, training: Training) -> np.ndarray:
 
 
 def _cells(
-    store: Store, loss: Node, positions: np.ndarray, training: Training, classes: tuple[str, ...]
+    store: EncodedSplit, loss: Node, positions: np.ndarray, training: Training, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """For these rows in source order: what the model read, the target and the prediction."""
     graph = store.graph
@@ -139,7 +139,7 @@ def _cells(
         stream for node in encoders for stream in node.sources if column_of(stream) and _is_readable(graph, stream)
     ]
     streams = list(dict.fromkeys([*images, *(c for c in columns if c not in images), loss.sources[0]]))
-    table = Table(Store(graph, rows, [loss.name]), streams, training, loss.cover)
+    table = StreamTable(EncodedSplit(graph, rows, [loss.name]), streams, training, loss.cover)
     found = pa.Table.from_batches(table.batches())
     prediction, pictures = table.headers[loss.sources[0]], [table.headers[stream] for stream in images]
     cells: list[dict[str, Any]] = found.drop_columns([prediction, *pictures]).to_pylist()

@@ -8,8 +8,8 @@ from streamrun.config.layers import COMMAND_LINE, stack_files
 from streamrun.config.training import Best
 from streamrun.config.tree import Text
 from streamrun.engine.device import choose_device
-from streamrun.engine.distributed import Ranks
-from streamrun.engine.early_stopping import Goal
+from streamrun.engine.distributed import Distributed
+from streamrun.engine.early_stopping import Monitor
 from streamrun.errors import Mistake, Problem, Problems, shown
 from streamrun.files.cache import key_of
 from streamrun.graph.cache_keys import original
@@ -50,8 +50,8 @@ class Base:
 class Checked(NamedTuple):
     digest: str  # of its config and data
     needs: Needs
-    goal: Goal | None  # what its own config ranks by; None without a validation split
-    metrics: list[Goal]  # those that say which way is better
+    goal: Monitor | None  # what its own config ranks by; None without a validation split
+    metrics: list[Monitor]  # those that say which way is better
     meanings: dict[str | None, Any]  # of each score; under None, of the weighted sum of the losses
 
 
@@ -59,17 +59,17 @@ def check(base: Base, settings: Point, rank: str | None) -> Checked:
     """On the CPU, whatever the trial's device."""
     setup = base.prepare(settings | {"training.device": "cpu"})
     choose_device(device := base.experiment(settings).training.device)
-    judge = (assembly := assemble(setup, Ranks(), to_check=True)).loop.judge
+    judge = (assembly := assemble(setup, Distributed(), to_check=True)).loop.judge
     graph, training, resolved = setup.graph, setup.experiment.training, setup.resolved()
     losses = graph.having(LOSS)
-    goal: Goal | None = Goal(losses[0].name, 1) if judge.best.name is None and not losses[1:] else judge.best
+    goal: Monitor | None = Monitor(losses[0].name, 1) if judge.best.name is None and not losses[1:] else judge.best
     if rank:
         with (problems := Problems()).collect(COMMAND_LINE, "--rank"):
             goal = judge.goal(Best(metric=rank, mode=training.best.mode if rank == judge.best.name else None))
         problems.raise_any()
     directed = (n for n in graph.having(METRIC) if getattr(n.instance, "higher_is_better", None) is not None)
     weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
-    activations = (training.scoring_batch_size or 1) * sum(node.footprint for node in graph.nodes.values())
+    activations = (training.scoring_batch_size or 1) * sum(node.activations_per_row for node in graph.nodes.values())
     data = sum(stored.values.nbytes for store in assembly.stores.values() for stored in store.stored.values())
     rows = [part.digest() for split in setup.splits for part in setup.rows(split).values()]
     return Checked(
@@ -88,7 +88,7 @@ def _meaning(graph: Graph, scorer: Node) -> list[Any]:
     return [scorer.saved(), *(original(graph, node).saved() for node in producers if node.role == ENCODER)]
 
 
-def common_goal(checked: list[Checked], rank: str | None) -> Goal | None:
+def common_goal(checked: list[Checked], rank: str | None) -> Monitor | None:
     """One score that means the same in every trial."""
     first = checked[0]
     if any(trial.goal is None for trial in checked):

@@ -12,7 +12,7 @@ from streamrun.files import cache
 from streamrun.files.atomic import replacing
 from streamrun.jobs.listener import Listener
 from streamrun.jobs.train import resume, train
-from streamrun.jobs.warm_start_seed import lent_seed
+from streamrun.jobs.warm_start_seed import source_run_seed
 from streamrun.rundir.directory import RunDirectory
 from streamrun.rundir.summary import Summary, write_rows
 from streamrun.tools.sweep import workers
@@ -48,7 +48,7 @@ class Sweep:
         first = self.base.experiment(self.space.fixed | self.space.samples()[0])
         earlier = _earlier(folder, request)
         # Where the config has no seed, one is drawn for all trials: they then share their splits.
-        lent = lent_seed(first)
+        lent = source_run_seed(first)
         self.ledger = earlier or Ledger(request, first.seed if lent is None else lent)
         self.fixed = {"seed": str(self.ledger.seed)} | self.space.fixed
         self.repeats = self._repeats(list(first.data))

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamrun.engine.early_stopping import Goal
+from streamrun.engine.early_stopping import Monitor
 from streamrun.rundir.summary import Row, Summary, joined
 from streamrun.tools.sweep.space import Point
 
@@ -53,7 +53,7 @@ class Group:
             return None
         return Spread(statistics.fmean(values), statistics.stdev(values) if values[1:] else None)
 
-    def cost(self, goal: Goal | None) -> float:
+    def cost(self, goal: Monitor | None) -> float:
         """On validation, signed so that lower is better."""
         spread = goal and self.spread("validation", goal.name)
         return goal.sign * spread.mean if goal and spread else math.inf
@@ -64,12 +64,12 @@ class Group:
         ]
 
 
-def ranked(groups: list[Group], goal: Goal | None) -> list[tuple[int | None, Group]]:
+def ranked(groups: list[Group], goal: Monitor | None) -> list[tuple[int | None, Group]]:
     in_order = sorted(groups, key=lambda group: group.cost(goal))
     return [(rank if group.cost(goal) < math.inf else None, group) for rank, group in enumerate(in_order, 1)]
 
 
-def summary_rows(groups: list[Group], goal: Goal | None) -> list[Row]:
+def summary_rows(groups: list[Group], goal: Monitor | None) -> list[Row]:
     trials = [(rank, trial) for rank, group in ranked(groups, goal) for trial in group.trials]
     finished = [trial.run if trial.status == "finished" else None for _, trial in trials]
     return joined(
