@@ -90,6 +90,11 @@ def suggest(name: str, options: Iterable[str]) -> str:
     return f" Choose from: {', '.join(folded.values())}." if 0 < len(folded) <= 12 else ""
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 row" and "1,200 rows"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says how to install it."""
     try:
