@@ -71,7 +71,7 @@ def test_missing_and_unknown_values_are_warned_of(run, caplog):
 
 def test_arrays_are_images(project):
     run = streamrun.train(ROOT / "configs/digits.yaml", {"training.epochs": 2})
-    digits = np.load(ROOT / "streamrun/data/digits.npz")
+    digits = np.load(ROOT / "streamrun/files/digits.npz")
     table = run.streams({"image": digits["image"]}, "prediction")
     assert (np.int64(table["prediction"].to_pylist()) == digits["digit"]).mean() > 0.85
 

@@ -9,7 +9,7 @@ from streamrun.config.checking import keys_of
 from streamrun.config.experiment import Heading
 from streamrun.config.signature import Parameters
 from streamrun.config.training import Training
-from streamrun.data import declaration as data
+from streamrun.data import dataset_config as data
 from streamrun.data.selection import SplitSettings
 from streamrun.engine.factories import classes_in
 from streamrun.graph.declaration import Declaration

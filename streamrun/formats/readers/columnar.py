@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
-from streamrun.formats.readers.headers import flattened
 
 from streamrun.files.paths import open_bytes
 from streamrun.formats.arrow import is_sequence, leaves, whole
+from streamrun.formats.readers.headers import flattened
 from streamrun.formats.readers.text_blocks import mistake_at, refuse_other_formats
 
 __all__ = ["Arrow", "Parquet"]

@@ -10,13 +10,13 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
-from streamrun.formats.readers.grid import SAMPLE_ROWS, BadRow, Fit, Header, find_header, is_blank, without_totals
 
 from streamrun.config.values import NonNegative
 from streamrun.errors import Mistake, shown
 from streamrun.files.parallel import in_order
 from streamrun.formats.formulas import unguarded
 from streamrun.formats.readers.csv_records import LINE, QUOTE_ADVICE, WHITE_SPACE, BadRecord, Splitter
+from streamrun.formats.readers.grid import SAMPLE_ROWS, BadRow, Fit, Header, find_header, is_blank, without_totals
 from streamrun.formats.readers.text_blocks import LONGEST_ROW, Encoding, blocks, mistake_at
 
 __all__ = ["Csv", "Tsv"]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from streamrun.formats.readers.headers import folded, matched, unique
 
 from streamrun.errors import Mistake, Problem
+from streamrun.formats.readers.headers import folded, matched, unique
 from streamrun.formats.readers.text_blocks import is_filled
 
 SAMPLE_ROWS = 50

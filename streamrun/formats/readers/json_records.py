@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from streamrun.formats.readers.headers import flattened, folded
 
 from streamrun.errors import Mistake, shown, suggest
+from streamrun.formats.readers.headers import flattened, folded
 from streamrun.formats.readers.text_blocks import BLOCK, LONGEST_ROW, Encoding, blocks, mistake_at, unix_blocks
 
 __all__ = ["Json", "Jsonl"]

@@ -11,11 +11,11 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 import pyarrow as pa
-from streamrun.formats.readers.grid import SAMPLE_ROWS, BadRow, Header, find_header, is_blank, without_totals
 
 from streamrun.config.values import NonNegative
 from streamrun.errors import Mistake, Problem, import_extra, shown, suggest
 from streamrun.files.paths import open_bytes
+from streamrun.formats.readers.grid import SAMPLE_ROWS, BadRow, Header, find_header, is_blank, without_totals
 from streamrun.formats.readers.text_blocks import mistake_at
 
 __all__ = ["Xlsx"]

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
-from streamrun.formats.readers.tfrecord.columns import Form, Survey, column, read_schema, written_form
-from streamrun.formats.readers.tfrecord.examples import Feature, changed_kind, features_of
-from streamrun.formats.readers.tfrecord.frames import Places, blocks
 
 from streamrun.config.values import FilePath
 from streamrun.errors import Mistake, Problem, nearest, shown, suggest
+from streamrun.formats.readers.tfrecord.columns import Form, Survey, column, read_schema, written_form
+from streamrun.formats.readers.tfrecord.examples import Feature, changed_kind, features_of
+from streamrun.formats.readers.tfrecord.frames import Places, blocks
 
 __all__ = ["TFRecord"]
 

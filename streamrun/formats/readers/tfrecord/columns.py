@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from streamrun.formats.readers.tfrecord.examples import Feature
-from streamrun.formats.readers.tfrecord.frames import Places
 
 from streamrun.errors import Mistake, Problem, shown, suggest
 from streamrun.formats.arrow import as_sequences
+from streamrun.formats.readers.tfrecord.examples import Feature
+from streamrun.formats.readers.tfrecord.frames import Places
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _READABLE_AS = {"int64": _INTEGERS, "float32": ["float32", "float64"], "bytes": ["string", "bytes", "uint8", "int8"]}

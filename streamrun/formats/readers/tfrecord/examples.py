@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
 from streamrun.formats.readers.tfrecord.frames import Block
 
 MAX_FEATURES = 10_000
