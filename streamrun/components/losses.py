@@ -26,8 +26,6 @@ __all__ = ["L1", "MSE", "NLL", "BinaryCrossEntropy", "CrossEntropy", "Huber"]
 
 Weight = Annotated[float, Field(ge=0)]
 
-_SUM = 2  # ATen's number for that reduction
-
 
 class CrossEntropy(nn.Module):
     """The negative log-probability of the right class, from unnormalised scores: for rows, steps or pixels.
@@ -70,10 +68,10 @@ class CrossEntropy(nn.Module):
     def forward(self, logits: Logits, target: Classes) -> Loss:
         scores, ids = class_rows(logits, target)
         scores, ids, weights = self.log_probabilities(scores), ids.clamp(min=UNKNOWN), self.weights
-        if not self.smoothing and not self.compares_rows:
-            return Loss(*torch.ops.aten.nll_loss_forward.default(scores, ids, weights, _SUM, UNKNOWN))
         counted = ids >= 0
         counts = counted if weights is None else weights[ids] * counted
+        if not self.smoothing and not self.compares_rows:
+            return Loss(nll_loss(scores, ids, weights, ignore_index=UNKNOWN, reduction="sum"), counts.sum())
         losses = nll_loss(scores, ids, weights, ignore_index=UNKNOWN, reduction="none")
         if self.smoothing:
             spread = (scores if weights is None else scores * weights).mean(1)

@@ -1,11 +1,14 @@
 """Every built-in component passes the public test kit. docs/writing-a-component.md lists the streams to wire to."""
 
+import copy
 import itertools
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from streamrun.components.models.pretrained import Pretrained
 from streamrun.engine.fast.replay import Replayer
 from streamrun.engine.fast.tape import TapeRecorder, suits
 from streamrun.graph import Gathered
@@ -102,6 +105,7 @@ ROWS = [
     ("retrieval_map", PEOPLE, {}),
     ("rmse", NUMBERS, {}),
     ("rnn", "steps", {"size": 4, "layers": 2, "bidirectional": True, "dropout": 0.1, "learn_initial": True}),
+    ("rnn", "steps", {"size": 4, "layers": 2, "bidirectional": True}),
     ("rnn", ["steps", "vector"], {"size": 8, "cell": "gru"}),
     ("spelling", "letters", {"size": 4}),
     ("tabular", {"numeric": ["number"], "categorical": ["category"]}, {}),
@@ -136,6 +140,30 @@ def replay_on_a_cpu(trial):
     assert replayer.recordings
 
 
+def hooks_fire(trial):
+    """On a whole batch, whose sequences are padded, and on one row, which is not."""
+    parts = {name: part for name, part in trial.node.module.named_modules() if type(part) is not nn.ModuleList}
+    if isinstance(trial.node.module, Pretrained):  # whether a dropout within it is called is up to transformers
+        parts = {name: part for name, part in parts.items() if not isinstance(part, nn.Dropout)}
+    del parts[""]
+    fired = set()
+    handles = [part.register_forward_hook(lambda module, *_: fired.add(module)) for part in parts.values()]
+    for rows, training in itertools.product([slice(None), slice(1)], [True, False]):
+        values = trial.inputs(rows)
+        fired.clear()
+        trial.outputs(values, training)
+        assert [name for name, part in parts.items() if part not in fired] == []
+    for handle in handles:
+        handle.remove()
+
+
+def can_be_copied(trial):
+    """After a forward pass in training, which must leave behind no tensor that is part of a graph."""
+    trial.outputs(trial.inputs(), training=True)
+    original = trial.node.module
+    torch.testing.assert_close(copy.deepcopy(original).state_dict(), original.state_dict(), atol=0, rtol=0)
+
+
 def test_every_component_has_a_row():
     assert {kind for kind, _, _ in ROWS} == set(component_catalog().built_in)
 
@@ -148,7 +176,8 @@ def test_a_component_passes_the_kit(request, project, monkeypatch, kind, inputs,
     for name in reversed(UPSTREAM):
         if f"'{name}'" in repr([inputs, parameters, upstream]):
             upstream[name] = UPSTREAM[name]
-    monkeypatch.setitem(CHECKS, replay_on_a_cpu, (MODEL, LOSS, METRIC))
+    for check in (replay_on_a_cpu, hooks_fire, can_be_copied):
+        monkeypatch.setitem(CHECKS, check, (MODEL, LOSS, METRIC))
     check_component(kind, inputs, **{"upstream": upstream} | parameters)
 
 

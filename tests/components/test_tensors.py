@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from streamrun.components.tensors import Concat
-from streamrun.graph import Padded, Spec, kernels
+from streamrun.graph import Padded, Spec
 
 X = np.random.default_rng(0).normal(size=(6, 2, 3)).astype(np.float32)
 
@@ -44,16 +44,3 @@ def test_a_shape_that_does_not_fit_is_refused(project, config):
 def test_a_vector_is_repeated_beside_a_sequence():
     steps, vector = Padded(torch.zeros(2, 3, 1), torch.tensor([3, 1])), torch.tensor([[1.0], [2.0]])
     assert Concat([Spec("float", (None, 1)), Spec("float", (1,))])(steps, vector)[1].tolist() == [[0, 2]] * 3
-
-
-@pytest.mark.parametrize("shape", [(64, 784), (8, 64, 100)])
-def test_the_fast_matrix_product_equals_torchs(shape, monkeypatch):
-    monkeypatch.setattr(kernels, "IS_AMD", True)
-    inputs = [torch.randn(size, requires_grad=True) for size in (shape, (128, shape[-1]), (128,))]
-    fast, plain = kernels.linear(*inputs), torch.nn.functional.linear(*inputs)
-    assert not kernels.ONEDNN or type(
-        fast.grad_fn.next_functions[0][0] if shape[2:] else fast.grad_fn
-    ).__name__.startswith("_OneDnn")
-    for seed in torch.randn_like(plain), torch.ones(()).expand(plain.shape):
-        results = ([output, *torch.autograd.grad(output, inputs, seed, retain_graph=True)] for output in (fast, plain))
-        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

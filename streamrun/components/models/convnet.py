@@ -62,7 +62,7 @@ class Convnet(nn.Module):
                 first = pool_mode == "max" and activation not in ("gelu", "silu")
                 stage.insert(0 if first else 1, _MaxPool(window) if pool_mode == "max" else nn.AvgPool2d(window))
             self.layers.extend(nn.Sequential(*stage, *[nn.Dropout(dropout)] * bool(dropout)))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         # Strides and pooling drop the last rows and columns of a map that they do not divide. Where neither padding
         # nor a norm sees those, the pixels that lead only there are left out from the start.
         self.used = x.item_shape[1:]

@@ -6,12 +6,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from streamrun.components.models.layers import Dropout, Linear, RealSteps
+from streamrun.components.models.layers import Dropout, FunctionalLinear, RealSteps
 from streamrun.components.models.pooling import weights_over
 from streamrun.components.models.recurrent import Cell, Vector, first_state, recurrent_layer
 from streamrun.data.tokenising import END_TOKEN, START_TOKEN, UNKNOWN_TOKEN
 from streamrun.graph import Component, Count, Mistake, Padded, Probability, Spec, Steps, Tokens
-from streamrun.graph.kernels import linear
 
 __all__ = ["Decoder", "Generate"]
 
@@ -50,16 +49,18 @@ class Decoder(nn.Module):
             raise Mistake("'target' should be tokens with 'end: true' and without 'start': a decoder has its own.")
         if not (source or initial):
             raise Mistake("needs 'source', 'initial' or both among its inputs.")
-        self.target, self.size = target, size
+        self.target, self.size, self.cell = target, size, cell
         self.widths = {"source": source and source.width, "initial": initial and initial.width}
         self.end = target.vocabulary.index(END_TOKEN)  # also the first input
         self.embedding = nn.Parameter(torch.randn(target.size, size) * 0.1)
         self.layers = nn.ModuleList(recurrent_layer(cell, size, size) for _ in range(layers))
-        self.bridge = Linear(initial.width, layers * size) if initial else None
-        self.keys = Linear(source.width, size, bias=False) if source else None
-        self.combine = Linear(size + source.width, size) if source else None
+        self.bridge = nn.Linear(initial.width, layers * size) if initial else None
+        self.keys = nn.Linear(source.width, size, bias=False) if source else None
+        self.combine = nn.Linear(size + source.width, size) if source else None
         self.output = None if tied else nn.Parameter(torch.randn(target.size, size) * size**-0.5)
-        self.bias, self.dropout = nn.Parameter(torch.zeros(target.size)), Dropout(dropout)
+        self.bias = nn.Parameter(torch.zeros(target.size))
+        self.linear = FunctionalLinear()
+        self.dropout = Dropout(dropout)
 
     def forward(self, target: Tokens, source: Steps | None = None, initial: Vector | None = None) -> Padded:
         before = nn.functional.pad(target.values[:, :-1], (1, 0), value=self.end)
@@ -72,8 +73,10 @@ class Decoder(nn.Module):
         return spec.meaning_from(self.target)
 
     def begin(self, initial: Tensor | None) -> list[Any]:
-        firsts = self.bridge(initial).tanh().split(self.size, 1) if self.bridge else [None] * len(self.layers)
-        return [first_state(layer, first) for layer, first in zip(self.layers, firsts, strict=True)]
+        """The first state of each layer."""
+        if self.bridge is None:
+            return [None] * len(self.layers)
+        return [first_state(self.cell, hidden) for hidden in self.bridge(initial).tanh().split(self.size, 1)]
 
     def remember(self, source: Padded | None) -> Memory | None:
         return Memory(self.keys(source.values), source) if self.keys and source else None
@@ -93,7 +96,8 @@ class Decoder(nn.Module):
         return self.combine(self.dropout(torch.cat([outputs, context], 2))).tanh()
 
     def score(self, outputs: Tensor) -> Tensor:
-        return linear(self.dropout(outputs), self.embedding if self.output is None else self.output, self.bias)
+        weight = self.embedding if self.output is None else self.output
+        return self.linear(self.dropout(outputs), weight, self.bias)
 
 
 class Generate(nn.Module):

@@ -5,7 +5,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.models.layers import Dropout, Linear, RealSteps
+from streamrun.components.models.layers import Dropout, FunctionalLinear, RealSteps
 from streamrun.data.tokenising import UNKNOWN_TOKEN
 from streamrun.data.word_lists import read_vectors
 from streamrun.graph import (
@@ -22,7 +22,6 @@ from streamrun.graph import (
     Probability,
     Spec,
 )
-from streamrun.graph.kernels import linear
 
 __all__ = ["Embedding", "OneHot", "Spelling", "Unembed"]
 
@@ -79,11 +78,12 @@ class Unembed(nn.Module):
             raise Mistake("'embedding' should name a component of the type embedding.")
         self.tied = (embedding,)  # in a tuple, so that its weights are saved, frozen and loaded only under its own name
         tokens, width = embedding.weight.shape
-        self.project = nn.Identity() if x.width == width else Linear(x.width, width)
+        self.project = nn.Identity() if x.width == width else nn.Linear(x.width, width)
         self.bias = nn.Parameter(torch.zeros(tokens))
+        self.linear = FunctionalLinear()
 
     def forward(self, x: Features) -> Features:
-        return linear(self.project(x), self.tied[0].weight, self.bias)
+        return self.linear(self.project(x), self.tied[0].weight, self.bias)
 
     def describe(self, spec: Spec) -> Spec:
         return spec.but(vocabulary=self.tied[0].vocabulary, spacing=self.tied[0].spacing)
@@ -119,7 +119,7 @@ class Spelling(nn.Module):
         super().__init__()
         self.kernel = kernel
         self.embedding = nn.Embedding(len(vocabulary_of(letters)), embedding_size)
-        self.filters, self.dropout = Linear(kernel * embedding_size, size), Dropout(dropout)
+        self.filters, self.dropout = nn.Linear(kernel * embedding_size, size), Dropout(dropout)
 
     def forward(self, letters: Annotated[Padded, Port("int", "time letters")]) -> Padded:
         steps = RealSteps(letters)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from streamrun.components.models.layers import Linear
 from streamrun.graph import Count, Features, Floats, Mistake, OneOrMore, Padded, Port, Probability, Spec
 
 __all__ = ["Attend", "Bilinear", "Combine", "Relation"]
@@ -32,7 +31,7 @@ class Combine(nn.Module):
             raise Mistake(f"needs streams of one shape, and gets {', '.join(map(str, x))}.{hint}")
         self.repeated = [not spec.is_sequence and any(other.is_sequence for other in x) for spec in x]
         self.join = operator.add if mode == "sum" else operator.mul
-        self.projections = nn.ModuleList(Linear(spec.width, size) if size else nn.Identity() for spec in x)
+        self.projections = nn.ModuleList(nn.Linear(spec.width, size) if size else nn.Identity() for spec in x)
 
     def forward(self, x: list[Annotated[Tensor, Port("float", matched="time")]]) -> Floats:
         parts = (layer(part) for layer, part in zip(self.projections, x, strict=True))
@@ -64,7 +63,7 @@ class Bilinear(nn.Module):
             raise Mistake("'factors' belongs to mode: factorized.")
         self.mode, self.size, self.dropout = mode, size, nn.Dropout(dropout)
         width = size * (factors or 2) if mode == "factorized" else size
-        self.a, self.b = ((_CountSketch if mode == "compact" else Linear)(spec.width, width) for spec in (a, b))
+        self.a, self.b = ((_CountSketch if mode == "compact" else nn.Linear)(spec.width, width) for spec in (a, b))
 
     def forward(self, a: Vector, b: Vector) -> Features:
         a, b = self.a(a), self.b(b)
@@ -108,8 +107,8 @@ class Attend(nn.Module):
 
     def __init__(self, items: Spec, query: Spec, *, hidden: Count = 128, heads: Count = 2) -> None:
         super().__init__()
-        self.item, self.query = Linear(_item_width(items), hidden, bias=False), Linear(query.width, hidden)
-        self.scorer = Linear(hidden, heads, bias=False)
+        self.item, self.query = nn.Linear(_item_width(items), hidden, bias=False), nn.Linear(query.width, hidden)
+        self.scorer = nn.Linear(hidden, heads, bias=False)
 
     def forward(self, items: Items, query: Vector) -> Attended:
         values = _as_items(items)
@@ -143,9 +142,9 @@ class Relation(nn.Module):
                 raise Mistake(f"gets {len(places):,} places, and takes at most {self.MOST_PLACES:,}. Pool the maps.")
             self.places, width = nn.Buffer(places, persistent=False), width + 2
         # The first layer is linear, so each item goes through it once, and not once for each pair.
-        self.first, self.second = Linear(width, hidden[0]), Linear(width, hidden[0], bias=False)
-        self.query = Linear(query.width, hidden[0], bias=False) if query else None
-        self.layers = nn.ModuleList(map(Linear, hidden, hidden[1:]))
+        self.first, self.second = nn.Linear(width, hidden[0]), nn.Linear(width, hidden[0], bias=False)
+        self.query = nn.Linear(query.width, hidden[0], bias=False) if query else None
+        self.layers = nn.ModuleList(map(nn.Linear, hidden, hidden[1:]))
 
     def forward(
         self, items: Items, query: Annotated[Tensor | None, Port("float", "width", matched=False)] = None

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from streamrun.components.models.layers import ACTIVATIONS, Activation, Dropout, Linear, Norm
+from streamrun.components.models.layers import ACTIVATIONS, Activation, Dropout, Norm
 from streamrun.graph import Count, Features, Mistake, OneOrMore, Probability, Size, Spec
 
 __all__ = ["MLP"]
@@ -30,18 +30,17 @@ class MLP(nn.Module):
             raise Mistake("batch norm would count a sequence's padding. Use norm: layer.")
         if not hidden and (dropout or norm != "none"):
             raise Mistake("'dropout' and 'norm' follow hidden layers, and there are none. Set 'hidden'.")
-        self.layers = nn.ModuleList()
+        self.layers = nn.Sequential()
         width = x.width
         for next_width in hidden:
-            self.layers.append(Linear(width, width := next_width))
+            self.layers.append(nn.Linear(width, next_width))
+            width = next_width
             if norm != "none":
                 self.layers.append(nn.BatchNorm1d(width) if norm == "batch" else nn.LayerNorm(width))
             self.layers.append(ACTIVATIONS[activation]())
             if dropout:
                 self.layers.append(Dropout(dropout))
-        self.layers.append(Linear(width, size))
+        self.layers.append(nn.Linear(width, size))
 
     def forward(self, x: Features) -> Features:
-        for layer in self.layers:
-            x = layer.forward(x)  # no hooks hang on these, and a call's look for them shows on a small model
-        return x
+        return self.layers(x)

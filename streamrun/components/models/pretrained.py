@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from streamrun.components.models import hub
-from streamrun.components.models.layers import Linear
 from streamrun.components.models.pooling import Pool
 from streamrun.data.image_column import File, ImageFiles, arrays_of, holds_arrays
 from streamrun.errors import import_extra
@@ -203,9 +202,6 @@ class Pretrained(nn.Module):
         with hub.library() as transformers:
             config, options = self._config(transformers)
             self.model = self._encoder(transformers.AutoModel.from_config(config, **options))
-        for layer in self.model.modules():
-            if type(layer) is nn.Linear:
-                layer.__class__ = Linear
         self.model.to(memory_format=torch.channels_last)
 
     def initialise(self) -> None:
