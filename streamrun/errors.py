@@ -52,8 +52,7 @@ class Problems:
         self.found: list[Problem] = []
 
     def add(self, message: str, place: str = "", key: str = "") -> None:
-        if (problem := Problem(message, place, key)) not in self.found:
-            self.found.append(problem)
+        self._keep(Problem(message, place, key))
 
     @contextmanager
     def collect(self, place: str = "", key: str = "") -> Iterator[None]:
@@ -62,11 +61,15 @@ class Problems:
             yield
         except Mistake as mistake:
             for problem in mistake.problems:
-                self.add(*(problem if problem.place else (problem.message, place, problem.key or key)))
+                self._keep(problem if problem.place else problem._replace(place=place, key=problem.key or key))
 
     def raise_any(self) -> None:
         if self.found:
             raise Mistake(*sorted(self.found, key=self._position))
+
+    def _keep(self, problem: Problem) -> None:
+        if problem not in self.found:
+            self.found.append(problem)
 
     def _position(self, problem: Problem) -> tuple[int, int]:
         file, _, line = problem.place.rpartition(":")

@@ -15,7 +15,7 @@ from streamrun.errors import Mistake, Problem, Problems, suggest
 from streamrun.files.archives import is_archive, unpacked
 from streamrun.files.fingerprints import files_in
 from streamrun.files.paths import anchored, base_name, matches
-from streamrun.formats.readers import Reader
+from streamrun.formats.readers.protocols import FOLDER, Reader, ReaderHooks
 from streamrun.plugins import Catalog
 
 SPLITS = ("train", "validation", "test")
@@ -42,6 +42,19 @@ class Reading:
     decimal: str | None
     options: dict[str, Any]  # format and options, as a saved config holds them
     parameters: dict[str, Any]  # the reader's, typed
+
+    @property
+    def hooks(self) -> ReaderHooks:
+        return ReaderHooks(self.reader)
+
+    @property
+    def wants_trained_separator(self) -> bool:
+        return self.hooks.finds_separator
+
+    def use_trained_separator(self, separator: str | None) -> None:
+        """Tells the reader of new rows which separator the training file had."""
+        self.hooks.set_trained_separator(separator)
+        self.options["trained_separator"] = separator  # so that it is part of the cache's key
 
 
 @dataclass
@@ -182,10 +195,10 @@ def _reading(dataset: DatasetConfig, key: str, written: Any, own: Map, catalog: 
         parameters.read(own.only([option]), key, [*also, "files", *keys_of(Selection)], later=parameters.arguments)
     options = parameters.read(tree.without(keys_of(Cells)), dataset_key, also)
     saved = {"format": kind, **parameters.saved(options), "missing": cells.missing, "decimal": cells.decimal}
-    instance = reader(**options)
-    if None not in files and hasattr(instance, "aligned"):
-        instance.aligned = True
-    return Reading(files, instance, cells.missing, cells.decimal, saved, options)
+    reading = Reading(files, reader(**options), cells.missing, cells.decimal, saved, options)
+    if None not in files:
+        reading.hooks.set_aligned()
+    return reading
 
 
 def _names(written: Any) -> list[str]:
@@ -220,7 +233,7 @@ def _format_of(name: str, catalog: Catalog, usual: str | None) -> str:
         if path.is_dir():  # a folder of tables, say, is no folder of images
             names = [file.name for file in files_in(path)[:100]]
             tables = [by_extension(own, catalog.built_in) for own in names]
-            kind = max(tables, key=tables.count, default=None) or by_extension("/", catalog.names())
+            kind = max(tables, key=tables.count, default=None) or by_extension(FOLDER, catalog.names())
         else:
             kind = by_extension(path.name, catalog.names())
     if (kind := kind or usual) is None:

@@ -69,7 +69,7 @@ class Source:
             self._starts[column] = list(itertools.accumulate((len(read.get(f, ())) for f in files), initial=0))
             self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
             named = [table.rename_columns(matched(table.column_names, self.wanted)) for table in read.values()]
-            tables[column] = joined(list(read), named, getattr(self.reading.reader, "omits_missing", False))
+            tables[column] = joined(list(read), named, self.reading.hooks.omits_missing)
         stored = tables[None] if None in tables else self._aligned(tables)
         self._top = pa.ipc.open_stream(pa.py_buffer(parts["top"])).read_all() if "top" in parts else stored
         return Table(stored, set(facts["parsed"]), partial(self._load, [], []))
@@ -94,8 +94,7 @@ class Source:
 
     def place(self, row: int, column: str | None = None) -> str:
         file, row = self.locate(row, column)
-        place = getattr(self.reading.reader, "place", None)
-        return place(file, row, self.wanted) if place else f"{shown(file)} (row {row})"
+        return self.reading.hooks.place(file, row, self.wanted)
 
     def decimal_mark(self, column: str, unshown: str | None = ".") -> str | None:
         if self.reading.decimal or (column in self.table.parsed and unshown):
@@ -110,8 +109,8 @@ class Source:
 
     def _find(self, names: Sequence[str]) -> list[Path]:
         found: dict[Path, Path] = {}
+        takes_folder = self.reading.hooks.takes_folders
         for name in names:
-            takes_folder = "/" in self.reading.reader.extensions
             files = [spooled(name, Path(self._spool.name))] if is_stream(name) else expand(name, takes_folder)
             for file in files:
                 if file.resolve() in found:
@@ -132,12 +131,11 @@ class Source:
         if compactor and (compactor.parsed or compactor.coded):
             with pa.ipc.new_stream(open_part("top"), compactor.top.schema) as writer:
                 writer.write_table(compactor.top)
-        counted = getattr(self.reading.reader, "notes", {})
         return {
             "offsets": offsets,
             "parsed": sorted(compactor.parsed) if compactor else [],
-            "notes": [f"{count:,} {what}." for what, count in counted.items() if count],
-            "separator": getattr(self.reading.reader, "found_separator", None),
+            "notes": [f"{count:,} {what}." for what, count in self.reading.hooks.notes.items() if count],
+            "separator": self.reading.hooks.found_separator,
         }
 
     def _write(self, stream: IO[bytes], numeric: Sequence[str]) -> tuple[list[int | None], Compactor | None]:

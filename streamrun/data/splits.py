@@ -35,7 +35,7 @@ def divide(config: DatasetConfig, owner: str, source: Source, seed: int) -> dict
 
 def _with_overlapping(mask: np.ndarray, source: Source) -> np.ndarray:
     """These rows, and those that share content with one."""
-    if not (reach := getattr(source.reading.reader, "overlap", 0)):
+    if not (reach := source.reading.hooks.overlap):
         return mask
     wider = np.empty_like(mask)
     for start, stop in source.spans.values():
@@ -76,7 +76,7 @@ def _picked(split: Split, source: Source) -> np.ndarray:
 def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, seed: int) -> dict[str, np.ndarray]:
     """Shares are of `whole`. Each split is a stretch of one random order of the rows, or of their groups."""
     settings, size = config.split_settings, int(free.sum())
-    if getattr(source.reading.reader, "overlap", 0) and settings.group != "file":
+    if source.reading.hooks.overlap and settings.group != "file":
         message = "its rows overlap, so a random draw would hold text that training has seen."
         drawn = next(split for split in config.splits.values() if not split.reading and not split.selection.picks)
         raise _mistake(drawn, f"{message} Take a range, such as 'last 10%', or set 'group: file'.")

@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from streamrun.config.tree import Text
 from streamrun.config.values import resolve_path
-from streamrun.errors import STANDARD_INPUT, Mistake, shown, suggest
+from streamrun.errors import STANDARD_INPUT, Mistake, nearest, shown, suggest
 from streamrun.files import downloads
 from streamrun.files.archives import is_archive, unpacked
 from streamrun.files.fingerprints import files_in
@@ -108,8 +108,10 @@ def _within(start: Path, parts: tuple[str, ...], name: str) -> list[Path]:
         return _shards(start, shards[1], int(shards[2]), shards[3] or "")
     if found := sorted(glob.glob(rest, root_dir=start, recursive=True)):
         return [start / file for file in dict.fromkeys(found)]
-    hint = suggest(parts[0], (path.name for path in start.iterdir())) if start.is_dir() else ""
-    raise Mistake(f"there is no file {name}{hint if archive or 'Did you mean' in hint else ''}")
+    neighbours = [path.name for path in start.iterdir()] if start.is_dir() else []
+    # The user can list a folder, but cannot so easily look into an archive.
+    hint = suggest(parts[0], neighbours) if archive or nearest(parts[0], neighbours) else ""
+    raise Mistake(f"there is no file {name}{hint}")
 
 
 def _shards(folder: Path, stem: str, count: int, ending: str) -> list[Path]:

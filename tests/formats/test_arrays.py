@@ -7,10 +7,10 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 import pytest
-from streamrun.formats.readers.arrays import Idx, Npy, Npz
 
 from streamrun.errors import Mistake
 from streamrun.formats.readers import arrays
+from streamrun.formats.readers.arrays import Idx, Npy, Npz
 
 CUBE = np.arange(-12, 48).reshape(5, 3, 4)
 

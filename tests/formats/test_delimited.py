@@ -8,13 +8,13 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from streamrun.formats.readers.delimited import Csv, Tsv
-from streamrun.formats.readers.grid import is_blank
-from streamrun.formats.readers.headers import matched
 
 from streamrun.errors import Mistake
 from streamrun.formats.readers import text_blocks
 from streamrun.formats.readers.csv_records import Splitter
+from streamrun.formats.readers.delimited import Csv, Tsv
+from streamrun.formats.readers.grid import is_blank
+from streamrun.formats.readers.headers import matched
 from streamrun.formats.writers import Dialect, write_stream
 
 WANTED = ["name", "unit price"]

@@ -6,12 +6,12 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from streamrun.formats.readers.conllu import Conllu
-from streamrun.formats.readers.json_records import Json, Jsonl
-from streamrun.formats.readers.plain_text import Lines, Windows
 
 from streamrun.errors import Mistake
 from streamrun.formats.readers import text_blocks
+from streamrun.formats.readers.conllu import Conllu
+from streamrun.formats.readers.json_records import Json, Jsonl
+from streamrun.formats.readers.plain_text import Lines, Windows
 
 TREEBANK = """\
 # sent_id = 1

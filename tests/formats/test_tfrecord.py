@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from streamrun.formats.readers.tfrecord import TFRecord, frames
 
 from streamrun.errors import Mistake
 from streamrun.formats.readers import tfrecord
+from streamrun.formats.readers.tfrecord import TFRecord, frames
 from tests.records import checksum, example, field, framed, records
 
 ROWS = [{"id": [n], "box": [0.5 * n] * 4, "words": [b"ab", b"c"][: 1 + n % 2]} for n in range(40)]

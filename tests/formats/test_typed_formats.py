@@ -9,11 +9,11 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
+from streamrun.errors import Mistake
 from streamrun.formats.readers.columnar import Arrow, Parquet
 from streamrun.formats.readers.json_records import Jsonl
 from streamrun.formats.readers.spreadsheet import Xlsx
-
-from streamrun.errors import Mistake
 from streamrun.formats.writers import Dialect, write_stream
 
 DAY = datetime.datetime(2024, 1, 31, 12)

@@ -99,3 +99,9 @@ def test_the_written_config_trains_as_well_as_scikit_learn(project, shared, file
     assert scores["rows"] == (rows // 5 if rows else 16_281)
     assert scores.get("accuracy", 1) >= reference.get("accuracy", 0) - 0.015
     assert scores.get("rmse", 0) <= reference.get("rmse", 1) * 1.03
+
+
+def test_quotes_that_are_ordinary_text_are_switched_off(project):
+    rows = "".join(f'{number % 2},"so" said number {number}\n' for number in range(20))
+    project.run("init", project.write("said.csv", f"kind,text\n{rows}"), "--target", "kind")
+    assert written("said.yaml")["data"]["rows"]["quote"] == "none"

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from streamrun.config.values import NonNegative
-from streamrun.errors import Mistake, shown
+from streamrun.errors import Mistake, Problem, shown
 from streamrun.files.parallel import in_order
 from streamrun.formats.formulas import unguarded
 from streamrun.formats.readers.csv_records import LINE, QUOTE_ADVICE, WHITE_SPACE, BadRecord, Splitter
@@ -30,6 +30,10 @@ _FIRST_ROW_ADVICE = (
     "'skip_rows' passes over lines at the top."
 )
 _SEP_LINE = re.compile(r'"?sep=([ -~\t])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
+
+
+class StrayQuote(Problem):
+    """A fault that may only mean that quotes are ordinary text in the file."""
 
 
 class Csv:
@@ -202,7 +206,8 @@ class _Table:
                 advice = f"New rows need a header, or all columns with the training file's separator, {trained!r}."
             raise self._mistake(piece.offset + start, f"{bad} {advice}") from None
         except BadRecord as bad:
-            raise self._mistake(piece.offset + bad.offset, str(bad)) from None
+            line = self._line(piece.offset + bad.offset)
+            raise Mistake(StrayQuote(str(bad), f"{shown(self.file)}:{line}")) from None
 
     def _is_last(self, piece: _Piece, end: int) -> bool:
         """Whether only blank rows follow the record that ends there."""

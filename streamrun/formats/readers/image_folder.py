@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from streamrun.errors import Mistake, Problem, shown
+from streamrun.formats.readers.protocols import FOLDER
 
 __all__ = ["ImageFolder"]
 
@@ -22,7 +23,7 @@ class ImageFolder:
     A folder without subfolders, or a single image, has no `label`. Hidden and stray files are skipped and counted.
     """
 
-    extensions = ("/", *_ENDINGS)
+    extensions = (FOLDER, *_ENDINGS)
 
     def __init__(self) -> None:
         self.notes: Counter[str] = Counter()

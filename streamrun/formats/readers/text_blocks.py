@@ -15,14 +15,14 @@ from streamrun.files.paths import open_bytes
 BLOCK = 2**22  # characters
 LONGEST_ROW = 2**29
 
-_SIGNATURES = {
-    b"PAR1\x15": "a Parquet file. Set 'format: parquet'.",
-    b"ARROW1\0\0": "an Arrow file. Set 'format: arrow'.",
-    b"\x93NUMPY": "a NumPy array. Set 'format: npy'.",
-    b"PK\3\4": "a zip archive, as xlsx and npz files are. Set 'format' to the one that it is, or unpack it.",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Set 'format: xlsx'.",
-    b"\x1f\x8b": "compressed with gzip. End its name in '.gz'.",
-}
+_SIGNATURES = [  # a file's first bytes, its format, and what to tell the user
+    (b"PAR1\x15", "Parquet", "a Parquet file. Set 'format: parquet'."),
+    (b"ARROW1\0\0", "Arrow", "an Arrow file. Set 'format: arrow'."),
+    (b"\x93NUMPY", "npy", "a NumPy array. Set 'format: npy'."),
+    (b"PK\3\4", "zip", "a zip archive, as xlsx and npz files are. Set 'format' to the one that it is, or unpack it."),
+    (b"\xd0\xcf\x11\xe0", "xls", "an Excel workbook. Set 'format: xlsx'."),
+    (b"\x1f\x8b", "gzip", "compressed with gzip. End its name in '.gz'."),
+]
 
 
 def _known_encoding(name: str) -> str:
@@ -44,9 +44,9 @@ def refuse_other_formats(file: Path, expected: str) -> None:
     """Says what the file is, if its first bytes tell and that is not the `expected` format."""
     with open_bytes(file) as stream:
         start = stream.read(8)
-    for signature, found in _SIGNATURES.items():
-        if start.startswith(signature) and expected not in found:
-            raise mistake_at(file, None, f"this is not {expected}: it is {found}")
+    for signature, kind, description in _SIGNATURES:
+        if start.startswith(signature) and kind != expected:
+            raise mistake_at(file, None, f"this is not {expected}: it is {description}")
 
 
 def blocks(file: Path, encoding: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from streamrun.data.column import Column
 from streamrun.data.dataset import Dataset, Rows
 from streamrun.data.dataset_config import declare_dataset
 from streamrun.errors import Mistake, Problems, suggest
+from streamrun.formats.readers.delimited import StrayQuote
 from streamrun.jobs.build import reader_catalog
 from streamrun.tools.init.column_types import is_numeric
 
@@ -41,9 +42,10 @@ def look_at(file: str, target: str | None, format: str | None) -> Found:
     try:
         rows = _read(file, options, wanted)
     except Mistake as mistake:
-        if "quote: none" not in str(mistake):
+        if not any(isinstance(problem, StrayQuote) for problem in mistake.problems):
             raise
-        rows = _read(file, options := options | {"quote": "none"}, wanted)
+        options["quote"] = "none"
+        rows = _read(file, options, wanted)
     names = rows.source.table.column_names
     is_name = target in names and abs(number or 0) > len(names)  # such as a year
     if number is not None and not is_name and names != [str(index) for index in range(len(names))]:
