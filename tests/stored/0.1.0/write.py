@@ -82,8 +82,9 @@ def streamrun(*arguments, stop_after=0):
 
 
 def run_and_stop(stop_after, arguments):
-    from streamrun.cli.main import cli
     from streamrun.runs.recorder import Recorder
+
+    from streamrun.cli.main import cli
 
     log_step = Recorder.stepped
 
