@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.pretend_gpu import installed
 from tests.support import SHARED, Project
 
 settings.register_profile(
@@ -22,6 +23,13 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STREAMRUN_CACHE", str(tmp_path / "cache"))
     return Project(tmp_path)
+
+
+@pytest.fixture
+def pretend_gpu():
+    """Makes `device: cuda` run on the CPU, under CUDA's rules."""
+    with installed() as gpu:
+        yield gpu
 
 
 @pytest.fixture

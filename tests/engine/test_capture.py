@@ -1,12 +1,9 @@
-"""The GPU's way through training gives what the plain way gives: on a GPU, and under the same rules on a CPU."""
+"""The GPU's way through training gives what the plain way gives: on a real GPU, and on the pretend one."""
 
 import pytest
 import torch
 
-from streamrun.engine import device
-from streamrun.engine.fast import replay
 from streamrun.rundir import checkpoints
-from tests.engine.replaying import EmulatedRecorder
 from tests.support import read_csv
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -49,22 +46,25 @@ RECIPES = {
 }
 
 
-@pytest.fixture(params=["emulated", pytest.param("cuda", marks=needs_gpu)])
-def gpu(request, project, monkeypatch):
-    """Overrides that train as on a GPU."""
+@pytest.fixture(params=["pretend", pytest.param("cuda", marks=needs_gpu)])
+def gpu(request, project):
+    """Overrides that train on a GPU."""
     project.write("parts.py", PARTS)
-    if request.param == "cuda":
-        return ["training.device=cuda", "training.epochs=5", "training.log_every=3"]
-    monkeypatch.setattr(device, "is_host", lambda device: False)
-    monkeypatch.setattr(replay, "CudaRecorder", EmulatedRecorder)
-    return ["training.epochs=5", "training.log_every=3"]
+    if request.param == "pretend":
+        request.getfixturevalue("pretend_gpu")
+    return ["training.device=cuda", "training.epochs=5", "training.log_every=3"]
 
 
 @pytest.fixture
-def replayers(monkeypatch):
-    made, construct = [], replay.Replayer.__init__
-    monkeypatch.setattr(replay.Replayer, "__init__", lambda self, *parts: made.append(self) or construct(self, *parts))
-    return made
+def replayed_graphs(gpu, monkeypatch):
+    graphs, replay = set(), torch.cuda.CUDAGraph.replay
+
+    def note_and_replay(graph):
+        graphs.add(graph)
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", note_and_replay)
+    return graphs
 
 
 def assert_same_training(first, second):
@@ -76,18 +76,16 @@ def assert_same_training(first, second):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_replayed_step_trains_as_the_eager_one(project, gpu, replayers, recipe):
+def test_a_replayed_step_trains_as_the_eager_one(project, gpu, replayed_graphs, recipe):
     config, overrides = project.classifier(), [*gpu, *RECIPES[recipe]]
     replayed, eager = project.train(config, *overrides), project.train(config, *overrides, "training.capture=false")
-    (replayer,) = replayers
-    assert len(replayer.recordings) == (1 if recipe == "two data sets" else 2), (replayed / "run.log").read_text()
+    assert len(replayed_graphs) == (1 if recipe == "two data sets" else 2), (replayed / "run.log").read_text()
     assert_same_training(replayed, eager)
 
 
-def test_the_gpus_way_equals_the_cpus(project, gpu, monkeypatch):
+def test_the_gpus_way_equals_the_cpus(project, gpu):
     replayed = project.train(config := project.classifier(), *gpu)
-    monkeypatch.setattr(device, "is_host", lambda device: device.type == "cpu")
-    assert_same_training(replayed, project.train(config, *gpu[-2:]))
+    assert_same_training(replayed, project.train(config, *gpu[1:]))
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,14 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(project, name):
     assert_same_results(run, STORED / "unbroken" / name)
 
 
+@pytest.mark.parametrize("name", [name for name in STOPPED_AFTER if name != "two_ranks"])
+def test_a_run_resumes_on_a_gpu(project, pretend_gpu, name):
+    run = unpack(project, name)
+    project.run("train", "--resume", run, "training.device=cuda")
+    assert json.loads((run / "run.json").read_text())["device"].startswith("cuda")
+    assert_same_results(run, STORED / "unbroken" / name)
+
+
 def test_a_run_resumes_after_its_data_has_moved(project):
     run = unpack(project, "table")
     Path("experiments").rename("moved")
