@@ -1,7 +1,6 @@
 """The files of one run, and the lock that lets one process write them."""
 
 import fcntl
-import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from streamrun.files.atomic import replacing
 
 FORMAT = 1
 ROOT = Path("runs")
-_LOCK_SECONDS = 0.5  # `status` holds the lock for an instant
+_LOCK_SECONDS = 0.5  # how long to wait for the lock, since `status` takes it for an instant
 _SPARE_BYTES = 2**16
 
 
@@ -31,7 +30,7 @@ class RunDirectory:
         self.encoders = self.path / "checkpoints" / "encoders.json"
         self.frozen = self.checkpoint("frozen")
         self.exports = self.path / "exports"
-        self._held: IO[bytes] | None = None
+        self._lock_file: IO[bytes] | None = None
 
     def __str__(self) -> str:
         return shown(self.path)
@@ -43,7 +42,8 @@ class RunDirectory:
         return sorted(file.stem for file in self.encoders.parent.glob("*.safetensors") if file != self.frozen)
 
     def existing_checkpoint(self, name: str) -> Path:
-        if name not in (present := self.checkpoints()):
+        present = self.checkpoints()
+        if name not in present:
             hint = suggest(name, present) if present else " It has not reached its first."
             raise Mistake(f"{self} has no checkpoint '{name}'.{hint}")
         return self.checkpoint(name)
@@ -51,22 +51,14 @@ class RunDirectory:
     @classmethod
     def create(cls, name: str, path: Path | None = None) -> "RunDirectory":
         """A new directory: at `path`, which may exist only if it is empty, or under `runs/`."""
-        stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
         try:
-            if path:
-                cls(path).require_unused()
-                path.mkdir(parents=True, exist_ok=True)
-                return cls(path)
-            (ROOT / name).mkdir(parents=True, exist_ok=True)
-            for number in itertools.count(1):
-                try:
-                    (path := ROOT / name / (stamp if number == 1 else f"{stamp}-{number}")).mkdir()
-                    return cls(path)
-                except FileExistsError:
-                    continue
+            if path is None:
+                return cls(_make_timestamped(ROOT / name))
+            cls(path).require_unused()
+            path.mkdir(parents=True, exist_ok=True)
+            return cls(path)
         except OSError as error:
             raise Failure(f"cannot make {error.filename}: {error.strerror}.") from error
-        raise AssertionError
 
     @classmethod
     def open(cls, path: Path) -> "RunDirectory":
@@ -83,37 +75,42 @@ class RunDirectory:
     @classmethod
     def latest(cls) -> "RunDirectory":
         """The run under `runs/` that was trained most recently. Copying or scoring one does not count."""
-        records = [record for depth in (1, 2, 3) for record in ROOT.glob("*/" * depth + "run.json")]  # 3: a sweep
+        patterns = ("*/run.json", "*/*/run.json", "*/*/*/run.json")  # the last finds the trials of a sweep
+        records = [record for pattern in patterns for record in ROOT.glob(pattern)]
         if not records:
             raise Mistake(f"there is no run under {ROOT.absolute()}. Name one, or train first.")
-        return cls.open(max((cls(record.parent) for record in records), key=cls._last_trained).path)
+        newest = max((cls(record.parent) for record in records), key=cls._last_trained)
+        return cls.open(newest.path)
 
     @property
     def never_started(self) -> bool:
-        """Its process died before it wrote run.json, so nothing in it has value."""
+        """Whether its process died before it wrote run.json, so that the directory holds nothing of value."""
         return self.lock.exists() and not (self.record.exists() or self.metrics.exists() or self.checkpoints())
 
     def require_unused(self) -> None:
-        if self.path.exists() and not self.never_started and (not self.path.is_dir() or any(self.path.iterdir())):
+        if not self.path.exists() or self.never_started:
+            return
+        if not self.path.is_dir() or any(self.path.iterdir()):
             raise Mistake(f"{self} is in use already. Give a new or an empty directory.")
 
     def status(self) -> str:
-        """finished, failed, interrupted, running, or killed: the record says running and no process holds the run."""
+        """The status in run.json, or "killed" if that says "running" and no process holds the lock."""
         status: str = self.read_record()["status"]
         if status != "running":
             return status
         with suppress(FileNotFoundError), self.lock.open("rb") as file:
-            if not _take(file, fcntl.LOCK_SH):
+            if not _try_lock(file, fcntl.LOCK_SH):
                 return status
             status = self.read_record()["status"]  # it may have ended just now
         return "killed" if status == "running" else status
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system lets go of the lock when its process ends, however that happens."""
+        """Keeps other processes from training this run. The system releases the lock if the process dies."""
         try:
-            file, deadline = self.lock.open("ab", buffering=0), time.monotonic() + _LOCK_SECONDS
-            while not _take(file, fcntl.LOCK_EX):
+            file = self.lock.open("ab", buffering=0)
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(file, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     file.close()
                     raise Mistake(f"{self} is being trained by another process.")
@@ -121,25 +118,26 @@ class RunDirectory:
         except OSError as error:
             raise Failure(f"cannot lock {shown(self.lock)}: {error.strerror}.") from error
         with file:
-            self._held = file
+            self._lock_file = file
             try:
                 yield
             finally:
                 self.free_spare_room()
-                self._held = None
+                self._lock_file = None
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough where a component has forked
 
     def keep_spare_room(self) -> None:
-        """Fills the lock file, so that a full disk still has room for the reason in run.json."""
-        assert self._held
+        """Reserves disk space in the lock file, so that run.json can still say why the run failed on a full disk."""
+        assert self._lock_file
         with suppress(OSError):
-            self._held.truncate(0)
-            self._held.write(b" " * (self.record.stat().st_size + _SPARE_BYTES))
+            self._lock_file.truncate(0)
+            self._lock_file.write(b" " * (self.record.stat().st_size + _SPARE_BYTES))
 
     def free_spare_room(self) -> None:
-        assert self._held
+        """Gives the reserved space back. Call it before the last write of run.json."""
+        assert self._lock_file
         with suppress(OSError):
-            self._held.truncate(0)
+            self._lock_file.truncate(0)
 
     def remove_partial_files(self) -> None:
         for file in self.path.rglob(".*.partial"):
@@ -154,8 +152,9 @@ class RunDirectory:
             raise Mistake(f"cannot read {shown(self.record)}: {error}") from None
         if newer:
             raise Mistake(f"{self} has format {record['format']}, and this streamrun reads up to {FORMAT}. Upgrade it.")
-        if missing := [key for key in ("status", "config", "data") if key not in record]:
-            raise Mistake(f"cannot read {shown(self.record)}: it has no '{missing[0]}'.")
+        for key in ("status", "config", "data"):
+            if key not in record:
+                raise Mistake(f"cannot read {shown(self.record)}: it has no '{key}'.")
         return record
 
     def write_record(self, record: dict[str, Any]) -> None:
@@ -166,6 +165,7 @@ class RunDirectory:
             stream.write(content)
 
     def _last_trained(self) -> tuple[str, int]:
+        """A sort key: the latest time in run.json, and for ties the file's modification time."""
         times = [""]
         with suppress(OSError, ValueError):
             record = json.loads(self.record.read_bytes())
@@ -173,7 +173,21 @@ class RunDirectory:
         return max(times), self.record.stat().st_mtime_ns
 
 
-def _take(file: IO[bytes], kind: int) -> bool:
+def _make_timestamped(parent: Path) -> Path:
+    """Makes `parent/TIME`, with a number after it if another run started in the same second."""
+    parent.mkdir(parents=True, exist_ok=True)
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    path, number = parent / stamp, 1
+    while True:
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            number += 1
+            path = parent / f"{stamp}-{number}"
+
+
+def _try_lock(file: IO[bytes], kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:

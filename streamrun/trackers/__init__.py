@@ -14,22 +14,22 @@ class RunInfo(NamedTuple):
     name: str
     directory: Path
     config: dict[str, Any]  # as config.yaml holds it
-    step: int  # above 0 when the run is resumed. Whatever was logged after this step is void.
+    step: int  # above 0 when the run is resumed. What was logged after this step is logged again.
 
 
 class Tracker:
-    """Every method is optional. The constructor runs also under `validate`, so connect and write only from `start`."""
+    """Every method is optional. `validate` calls the constructor too, so open files and connections in `start`."""
 
     wants_tensors = False
 
     def start(self, run: RunInfo) -> None:
-        """Training starts, or goes on."""
+        """Called before the first step, also of a resumed run."""
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        """Keys are `step/NAME` at the logging interval, and `SPLIT/NAME` after a pass over a split."""
+        """Called with `step/NAME` at the logging interval, and `SPLIT/NAME` after a pass over a split."""
 
     def tensors(self, step: int, values: Mapping[str, np.ndarray]) -> None:
-        """With `wants_tensors`, copies of `weights/NAME` and `gradients/NAME` after each epoch."""
+        """Called after each epoch if `wants_tensors` is true, with copies of `weights/NAME` and `gradients/NAME`."""
 
     def close(self, status: str) -> None:
-        """The run is finished, failed or interrupted."""
+        """Called at the end, with "finished", "failed" or "interrupted"."""
