@@ -15,8 +15,10 @@ FILE = "sweep.json"
 
 @dataclass
 class Request:
+    """The arguments of `streamrun sweep`."""
+
     config: str  # an absolute path
-    words: list[str]
+    words: list[str]  # the `key=a,b` arguments
     seeds: int | None = None
     folds: int | None = None
     search: str | None = None
@@ -50,12 +52,16 @@ class Ledger:
 
 
 def best_first(folder: Path, runs: list[Path]) -> list[Path]:
-    """The runs found in a folder: by rank, if it is a sweep's."""
-    places = {name: place for place, name in enumerate(Ledger.read(folder).ranking)} if (folder / FILE).exists() else {}
+    """Sorts the runs of a sweep's folder by rank. Those of any other folder keep their order."""
+    if not (folder / FILE).exists():
+        return runs
+    places = {name: place for place, name in enumerate(Ledger.read(folder).ranking)}
     return sorted(runs, key=lambda run: places.get(run.name, len(places)))
 
 
 def latest_runs() -> list[Path]:
     """The run that was trained most recently or, if that is a trial, its sweep's trials, the best first."""
     run = RunDirectory.latest().path
-    return best_first(run.parent, find_runs([run.parent])) if (run.parent / FILE).exists() else [run]
+    if (run.parent / FILE).exists():
+        return best_first(run.parent, find_runs([run.parent]))
+    return [run]

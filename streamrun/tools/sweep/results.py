@@ -21,11 +21,11 @@ class Trial:
 
     @property
     def labels(self) -> Point:
-        """With one `fold` for all data sets."""
+        """Its settings as they are shown, with one `fold` in place of each data set's `data.NAME.fold`."""
         return self.point | {key.rpartition(".")[2]: value for key, value in self.repeat.items()}
 
     def score(self, split: str, name: str | None) -> float | None:
-        """No name stands for the weighted sum of the validation losses."""
+        """None unless the trial finished with a finite score. Without a name, the weighted validation loss."""
         if self.status != "finished" or not self.run:
             return None
         value = self.run.scores.get(split, {}).get(name) if name else self.run.best.get("objective")
@@ -37,7 +37,9 @@ class Spread(NamedTuple):
     deviation: float | None  # the sample's standard deviation
 
     def __str__(self) -> str:
-        return f"{self.mean:#.4g}" + ("" if self.deviation is None else f" ± {self.deviation:.2g}")
+        if self.deviation is None:
+            return f"{self.mean:#.4g}"
+        return f"{self.mean:#.4g} ± {self.deviation:.2g}"
 
 
 @dataclass
@@ -46,25 +48,33 @@ class Group:
 
     trials: list[Trial]
 
+    @property
+    def has_ended(self) -> bool:
+        return all(trial.status not in ("waiting", "running") for trial in self.trials)
+
     def spread(self, split: str, name: str | None) -> Spread | None:
         """None unless every trial has the score: a mean over some of the folds could not be compared."""
-        values = [value for trial in self.trials if (value := trial.score(split, name)) is not None]
-        if len(values) < len(self.trials):
+        scores = [trial.score(split, name) for trial in self.trials]
+        values = [score for score in scores if score is not None]
+        if len(values) < len(scores):
             return None
-        return Spread(statistics.fmean(values), statistics.stdev(values) if values[1:] else None)
+        return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
 
     def cost(self, goal: Monitor | None) -> float:
-        """On validation, signed so that lower is better."""
-        spread = goal and self.spread("validation", goal.name)
-        return goal.sign * spread.mean if goal and spread else math.inf
+        """The mean validation score, signed so that lower is better. Infinite where there is none."""
+        if goal is None:
+            return math.inf
+        spread = self.spread("validation", goal.name)
+        return math.inf if spread is None else goal.sign * spread.mean
 
     def names(self, split: str) -> list[str]:
-        return [
-            name for trial in self.trials if trial.run for name in trial.run.scores.get(split, ()) if "/" not in name
-        ]
+        """The names of its trials' scores, without those of groups."""
+        runs = [trial.run for trial in self.trials if trial.run]
+        return [name for run in runs for name in run.scores.get(split, ()) if "/" not in name]
 
 
 def ranked(groups: list[Group], goal: Monitor | None) -> list[tuple[int | None, Group]]:
+    """The best group first, each with its rank. Groups without a score come last, and have no rank."""
     in_order = sorted(groups, key=lambda group: group.cost(goal))
     return [(rank if group.cost(goal) < math.inf else None, group) for rank, group in enumerate(in_order, 1)]
 

@@ -13,27 +13,33 @@ class Search:
     def __init__(self, space: Space, method: str, points: int, seed: int) -> None:
         self.optuna = import_extra("optuna", "search")
         self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
-        self.axes, self.method, self.seed = space.axes, method, seed
+        self.axes, self.seed = space.axes, seed
         self.distributions = {key: self._distribution(axis) for key, axis in space.axes.items()}
-        self.drawn_at_first = points if method == "random" else min(10, max(2, points // 3))
+        self.random_points = points if method == "random" else min(10, max(2, points // 3))
 
     def propose(self, tried: Sequence[Point], costs: Sequence[float | None]) -> Point | None:
         """A cost is None while its trials run. Returns None when every point has been tried."""
-        samplers, seed = self.optuna.samplers, (self.seed + len(tried) * ATTEMPTS) % 2**32
-        if len(tried) >= self.drawn_at_first:
-            study = self.optuna.create_study(sampler=samplers.TPESampler(n_startup_trials=1, seed=seed))
-            for point, cost in zip(tried, costs, strict=True):
-                state = self.optuna.trial.TrialState["RUNNING" if cost is None else "COMPLETE"]
-                values = {key: self._value(key, text) for key, text in point.items()}
-                study.add_trial(
-                    self.optuna.trial.create_trial(
-                        state=state, value=cost, params=values, distributions=self.distributions
-                    )
-                )
-            if (point := self._ask(study)) not in tried:
+        seed = (self.seed + len(tried) * ATTEMPTS) % 2**32
+        if len(tried) >= self.random_points:
+            point = self._ask(self._tpe_study(tried, costs, seed))
+            if point not in tried:
                 return point
-        study = self.optuna.create_study(sampler=samplers.RandomSampler(seed))
-        return next((point for _ in range(ATTEMPTS) if (point := self._ask(study)) not in tried), None)
+        study = self.optuna.create_study(sampler=self.optuna.samplers.RandomSampler(seed))
+        for _ in range(ATTEMPTS):
+            point = self._ask(study)
+            if point not in tried:
+                return point
+        return None
+
+    def _tpe_study(self, tried: Sequence[Point], costs: Sequence[float | None], seed: int) -> Any:
+        optuna = self.optuna
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=1, seed=seed))
+        for point, cost in zip(tried, costs, strict=True):
+            state = optuna.trial.TrialState["RUNNING" if cost is None else "COMPLETE"]
+            values = {key: self._value(key, text) for key, text in point.items()}
+            trial = optuna.trial.create_trial(state=state, value=cost, params=values, distributions=self.distributions)
+            study.add_trial(trial)
+        return study
 
     def _ask(self, study: Any) -> Point:
         values = study.ask(self.distributions).params
@@ -42,15 +48,19 @@ class Search:
     def _text(self, axis: list[str] | Span, value: Any) -> str:
         if not isinstance(axis, Span) or axis.is_whole:
             return str(value)
-        # Four digits can be read and typed again.
-        return repr(float(min(max(float(f"{value:.4g}"), axis.low), axis.high)))
+        rounded = float(f"{value:.4g}")  # four digits can be read and typed again
+        return repr(float(min(max(rounded, axis.low), axis.high)))
 
     def _value(self, key: str, text: str) -> Any:
         axis = self.axes[key]
-        return text if not isinstance(axis, Span) else int(text) if axis.is_whole else float(text)
+        if not isinstance(axis, Span):
+            return text
+        return int(text) if axis.is_whole else float(text)
 
     def _distribution(self, axis: list[str] | Span) -> Any:
-        kinds = self.optuna.distributions
+        distributions = self.optuna.distributions
         if not isinstance(axis, Span):
-            return kinds.CategoricalDistribution(axis)
-        return (kinds.IntDistribution if axis.is_whole else kinds.FloatDistribution)(axis.low, axis.high, log=axis.log)
+            return distributions.CategoricalDistribution(axis)
+        if axis.is_whole:
+            return distributions.IntDistribution(axis.low, axis.high, log=axis.log)
+        return distributions.FloatDistribution(axis.low, axis.high, log=axis.log)

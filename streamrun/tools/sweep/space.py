@@ -1,4 +1,4 @@
-"""What a sweep's `key=a,b` words say: the settings that are fixed, those to compare, and those to average over."""
+"""Parses a sweep's `key=a,b` arguments into fixed settings, those to compare, and those to average over."""
 
 import itertools
 import math
@@ -40,10 +40,15 @@ class Space:
         return product({key: values for key, values in self.axes.items() if not isinstance(values, Span)})
 
     def samples(self) -> list[Point]:
-        """Few points that hold every listed value and both ends of every span."""
-        ends = {key: list(map(str, axis[:2])) if isinstance(axis, Span) else axis for key, axis in self.axes.items()}
-        first = {key: values[0] for key, values in ends.items()}
-        return [first, *(first | {key: value} for key, values in ends.items() for value in values[1:])]
+        """A few points that between them hold every listed value and both ends of every span."""
+        choices = {}
+        for key, axis in self.axes.items():
+            choices[key] = [str(axis.low), str(axis.high)] if isinstance(axis, Span) else axis
+        first = {key: values[0] for key, values in choices.items()}
+        points = [first]
+        for key, values in choices.items():
+            points += [first | {key: value} for value in values[1:]]
+        return points
 
 
 def read_space(words: Sequence[str], searches: bool) -> Space:
@@ -56,28 +61,35 @@ def read_space(words: Sequence[str], searches: bool) -> Space:
             if key in seen:
                 raise Mistake("is given twice.")
             seen.add(key)
-            repeats = bool(re.fullmatch(r"seed|data\.[^.]+\.fold", key))
+            is_repeat = re.fullmatch(r"seed|data\.[^.]+\.fold", key)
             span = _span(text)
-            if span and searches and not repeats:
+            if span and searches and not is_repeat:
                 space.axes[key] = span
-            elif len(values := _whole_numbers(span) if span else split_values(text)) == 1:
+                continue
+            values = _whole_numbers(span) if span else split_values(text)
+            if len(values) == 1:
                 space.fixed[key] = values[0]
+            elif is_repeat:
+                space.repeats[key] = values
             else:
-                (space.repeats if repeats else space.axes)[key] = values
+                space.axes[key] = values
     problems.raise_any()
     return space
 
 
 def split_values(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+    """Splits at the commas outside brackets and quotes."""
     values, depth = [""], 0
     for piece in re.findall(_PIECES, text):
-        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece in ("[", "{"):
+            depth += 1
+        elif piece in ("]", "}"):
+            depth -= 1
         if piece == "," and depth <= 0:
             values.append("")
         else:
             values[-1] += piece
-    if values[1:]:
+    if len(values) > 1:
         values = [value.strip() for value in values]
         if "" in values:
             raise Mistake("has an empty value. Write the values with commas and no spaces, and null for none.")
@@ -105,12 +117,17 @@ def spelled(point: Point) -> str:
 
 
 def _span(text: str) -> Span | None:
-    if not (found := re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:log)?", text)):
+    match = re.fullmatch(rf"({_NUMBER})\.\.({_NUMBER})(:log)?", text)
+    if not match:
         return None
-    low, high = (int(end) if re.fullmatch(r"[-+]?\d{1,18}", end) else float(end) for end in found.groups()[:2])
-    if not -math.inf < low < high < math.inf or (found[3] and low <= 0):
+    span = Span(_number(match[1]), _number(match[2]), log=bool(match[3]))
+    if not -math.inf < span.low < span.high < math.inf or (span.log and span.low <= 0):
         raise Mistake("a range goes from a lower number to a higher one, and with ':log' both are above 0.")
-    return Span(low, high, bool(found[3]))
+    return span
+
+
+def _number(text: str) -> float:
+    return int(text) if re.fullmatch(r"[-+]?\d{1,18}", text) else float(text)
 
 
 def _whole_numbers(span: Span) -> list[str]:

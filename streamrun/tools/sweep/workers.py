@@ -22,13 +22,13 @@ from streamrun.errors import Failure, Interrupted, Mistake
 from streamrun.plugins import describe
 
 FORKS = sys.platform == "linux"  # macOS's system libraries do not survive a fork
-STOPS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SMALL_BYTES = 2**29
 SMALL_TRIALS_ON_A_GPU = 4
 
 
 class Needs(NamedTuple):
-    """Of a trial."""
+    """What a trial needs of the machine."""
 
     threads: int
     device: str
@@ -36,34 +36,47 @@ class Needs(NamedTuple):
 
 
 class Slot(NamedTuple):
+    """A share of the machine, which runs one trial at a time."""
+
     threads: int
     gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+
+
+class _Worker(NamedTuple):
+    name: str
+    process: Any
+    result: Connection
+    slot: Slot
 
 
 def machine() -> tuple[int, list[str]]:
     """The cores and the GPUs that this process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return cores, visible.split(",")[:count] if visible else list(map(str, range(count)))
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    return cores, gpus
 
 
 def choose_slots(needs: list[Needs], trials: int, jobs: int | None, cores: int, gpus: list[str]) -> list[Slot]:
-    """A slot runs one trial at a time. Trials that name their GPU keep it; the others are dealt out."""
-    devices = {need.device for need in needs} - {"cpu"}
-    named = any(":" in device for device in devices)
+    """The slots take the GPUs in turn, unless the trials name theirs, as in `cuda:1`."""
+    uses_gpus = bool(gpus) and any(need.device != "cpu" for need in needs)
+    names_gpu = any(":" in need.device for need in needs)
     if jobs is None:
         jobs = cores // max(need.threads for need in needs)
-        if devices and gpus:
-            share = SMALL_TRIALS_ON_A_GPU if max(need.bytes for need in needs) <= SMALL_BYTES else 1
-            jobs = min(jobs, share * (1 if named else len(gpus)))
+        if uses_gpus:
+            per_gpu = SMALL_TRIALS_ON_A_GPU if max(need.bytes for need in needs) <= SMALL_BYTES else 1
+            jobs = min(jobs, per_gpu if names_gpu else per_gpu * len(gpus))
     jobs = max(1, min(jobs, trials))
-    dealt = gpus if devices and not named else []
-    return [Slot(max(1, cores // jobs), dealt[number % len(dealt)] if dealt else None) for number in range(jobs)]
+    threads = max(1, cores // jobs)
+    if uses_gpus and not names_gpu:
+        return [Slot(threads, gpus[number % len(gpus)]) for number in range(jobs)]
+    return [Slot(threads, None) for _ in range(jobs)]
 
 
 @contextmanager
 def forkable() -> Iterator[int]:
-    """Gives the threads that torch would have used."""
+    """Keeps this process safe to fork, and yields the number of threads that torch would have used."""
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or asking for a GPU would start CUDA
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -74,65 +87,68 @@ def forkable() -> Iterator[int]:
 
 
 class Workers:
+    """A pool with a new process for each trial, so that one that is killed leaves the others running."""
+
     def __init__(self, slots: list[Slot]) -> None:
         self.free = slots[::-1]
-        self.running: dict[int, tuple[str, Any, Connection, Slot]] = {}
+        self.running: dict[int, _Worker] = {}  # by the sentinel of its process
         self.signal: int | None = None  # the first that arrived
         self._context: Any = multiprocessing.get_context("fork" if FORKS else "spawn")
 
     def __enter__(self) -> "Workers":
-        self._handlers = {number: signal.signal(number, self._pass_on) for number in STOPS}
+        self._handlers = {number: signal.signal(number, self._forward_signal) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for _, process, _, _ in self.running.values():
-            process.terminate()
+        for worker in self.running.values():
+            worker.process.terminate()
         while self.running:
             self.next_ended()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
     def start(self, name: str, work: Callable[[], Any]) -> None:
-        slot, (reader, writer) = self.free.pop(), self._context.Pipe(duplex=False)
-        process = self._context.Process(target=_serve, args=(work, slot, writer))
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)  # until the child has dropped this process's handlers
+        slot = self.free.pop()
+        reader, writer = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_run_in_child, args=(work, slot, writer))
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has dropped this process's handlers
         try:
             process.start()
-            self.running[process.sentinel] = name, process, reader, slot
+            self.running[process.sentinel] = _Worker(name, process, reader, slot)
             if self.signal:
                 os.kill(process.pid, self.signal)
         except OSError as error:
             raise Failure(f"cannot start trial {name}: {error.strerror}. Try fewer --jobs.") from error
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             writer.close()
 
     def next_ended(self) -> tuple[str, str | None]:
-        """Waits for a trial to end, and gives its name and, unless it finished, why not."""
+        """Waits for a trial to end. Returns its name, and the reason if it did not finish."""
         sentinel: Any = wait(list(self.running))[0]
-        name, process, reader, slot = self.running.pop(sentinel)
-        process.join()
-        self.free.append(slot)
-        with reader:
-            try:
-                return name, reader.recv()
-            except EOFError:
-                code = process.exitcode
-                return name, f"its process {f'died: {signal.strsignal(-code)}' if code < 0 else f'exited with {code}'}."
+        worker = self.running.pop(sentinel)
+        worker.process.join()
+        self.free.append(worker.slot)
+        with worker.result, suppress(EOFError):
+            return worker.name, worker.result.recv()
+        code = worker.process.exitcode  # it ended without sending a result
+        if code < 0:
+            return worker.name, f"its process died: {signal.strsignal(-code)}."
+        return worker.name, f"its process exited with {code}."
 
-    def _pass_on(self, number: int, frame: Any) -> None:
+    def _forward_signal(self, number: int, frame: Any) -> None:
         self.signal = self.signal or number
-        for _, process, _, _ in self.running.values():
+        for worker in self.running.values():
             with suppress(ProcessLookupError):
-                os.kill(process.pid, number)
+                os.kill(worker.process.pid, number)
 
 
-def _serve(work: Callable[[], Any], slot: Slot, result: Connection) -> None:
+def _run_in_child(work: Callable[[], Any], slot: Slot, result: Connection) -> None:
     gc.freeze()  # collecting among inherited objects would copy their memory
     os.setpgid(0, 0)  # Ctrl-C then comes once, through the sweep. Twice would mean "do not save".
-    for number in STOPS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     if slot.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
@@ -145,10 +161,11 @@ def _serve(work: Callable[[], Any], slot: Slot, result: Connection) -> None:
         reason = str(error)
     except (Exception, KeyboardInterrupt) as error:
         reason = describe(error)
-    result.send(reason and reason[:1000])
+    result.send(reason[:1000] if reason else None)  # more could fill the pipe, which is read only after the exit
 
 
 def _stop_when_orphaned() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
