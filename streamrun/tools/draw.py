@@ -17,19 +17,32 @@ FILLS = {DATA: "#f1f3f5", ENCODER: "#e3f2e6", MODEL: "#dfeafc", LOSS: "#fde5e1",
 LONGEST_LINE = 36
 MOST_COLUMNS = 4
 
-_CHARACTER, _LINE, _PADDING, _GAP_ACROSS, _GAP_DOWN = 7.3, 16, 8, 40, 14  # pixels
+# In pixels.
+_CHARACTER_WIDTH = 7.3
+_LINE_HEIGHT = 16
+_PADDING = 8
+_GAP_ACROSS = 40
+_GAP_DOWN = 14
 
 
 class Box(NamedTuple):
     role: str
     lines: list[str]
-    inputs: list[int]  # earlier boxes
+    inputs: list[int]  # the indices of earlier boxes
+
+
+class _Place(NamedTuple):
+    """A place in a layer of the SVG. It holds a box, or a lane in which that box's arrows pass through the layer."""
+
+    box: int
+    layer: int
+    is_lane: bool
 
 
 def boxes_of(graph: Graph) -> list[Box]:
-    """In running order. Columns that go to the same components share a box."""
+    """The boxes in running order. Columns that go to the same components share a box."""
     nodes = [node for node in graph.nodes.values() if not column_of(node.name)]
-    reads = {node.name: [*node.sources, *filter(None, [node.mask])] for node in nodes}
+    reads = {node.name: [*node.sources, node.mask] if node.mask else list(node.sources) for node in nodes}
     readers: dict[str, list[str]] = {}
     for name, streams in reads.items():
         for stream in filter(column_of, streams):
@@ -78,32 +91,35 @@ def as_dot(boxes: list[Box]) -> str:
 def as_svg(boxes: list[Box]) -> str:
     """Left to right in layers. An arrow that skips a layer has a lane of its own there, so it crosses no box."""
     layers, inputs = _layers(boxes)
-    heights = {key: len(boxes[key[0]].lines) * _LINE + _PADDING if key[1] is None else 0 for key in inputs}
-    tallest = max(sum(heights[key] + _GAP_DOWN for key in layer) for layer in layers)
+
+    def height(place: _Place) -> int:
+        return 0 if place.is_lane else len(boxes[place.box].lines) * _LINE_HEIGHT + _PADDING
+
+    def layer_height(layer: list[_Place]) -> int:
+        return sum(height(place) + _GAP_DOWN for place in layer)
+
+    tallest = max(map(layer_height, layers))
+    exits: dict[_Place, tuple[float, float]] = {}  # where the arrows from a place start
     left = 1.0
-    ends: dict[_Key, tuple[float, float]] = {}
     arrows, shapes = [], []
     for layer in layers:
-        layer.sort(key=lambda key: fmean(ends[source][1] for source in inputs[key]) if inputs[key] else tallest)
-        lines = (line for number, lane in layer if lane is None for line in boxes[number].lines)
-        width = max(map(len, lines), default=0) * _CHARACTER + 2 * _PADDING
-        top = (tallest - sum(heights[key] + _GAP_DOWN for key in layer) + _GAP_DOWN) / 2
-        for key in layer:
-            middle = top + heights[key] / 2
-            ends[key] = left + width, middle
-            for x, y in (ends[source] for source in inputs[key]):
-                bend = (x + left) / 2
-                tip = "m-5 -3l5 3l-5 3" if key[1] is None else f"h{width:.0f}"
-                arrows.append(
-                    f"M{x:.0f} {y:.0f}C{bend:.0f} {y:.0f} {bend:.0f} {middle:.0f} {left:.0f} {middle:.0f}{tip}"
-                )
-            if key[1] is None:
-                shapes.append(_svg_box(boxes[key[0]], left, top, width, heights[key]))
-            top += heights[key] + _GAP_DOWN
+        # Each place goes near its inputs, so that few arrows cross.
+        layer.sort(key=lambda place: fmean(exits[source][1] for source in inputs[place]) if inputs[place] else tallest)
+        lines = [line for place in layer if not place.is_lane for line in boxes[place.box].lines]
+        width = max(map(len, lines), default=0) * _CHARACTER_WIDTH + 2 * _PADDING
+        top = (tallest - layer_height(layer) + _GAP_DOWN) / 2
+        for place in layer:
+            middle = top + height(place) / 2
+            exits[place] = left + width, middle
+            ending = f"h{width:.0f}" if place.is_lane else "m-5 -3l5 3l-5 3"  # straight on, or an arrowhead
+            arrows += [_svg_curve(exits[source], (left, middle)) + ending for source in inputs[place]]
+            if not place.is_lane:
+                shapes.append(_svg_box(boxes[place.box], left, top, width, height(place)))
+            top += height(place) + _GAP_DOWN
         left += width + _GAP_ACROSS
-    size = f"{left - _GAP_ACROSS + 1:.0f}", f"{tallest:.0f}"
+    right = left - _GAP_ACROSS + 1
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{size[0]}" viewBox="0 0 {" ".join(size)}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right:.0f}" viewBox="0 0 {right:.0f} {tallest}" role="img" '
         'font-family="monospace" font-size="12" text-anchor="middle">'
         f'<path d="{"".join(arrows)}" fill="none" stroke="#7a828c"/>{"".join(shapes)}</svg>\n'
     )
@@ -120,37 +136,42 @@ def drawer_for(file: Path) -> Callable[[list[Box]], str]:
     return FORMATS[file.suffix.lower()]
 
 
-_Key = tuple[int, int | None]  # a box and None, or the box that a lane comes from and the lane's layer
-
-
-def _layers(boxes: list[Box]) -> tuple[list[list[_Key]], dict[_Key, list[_Key]]]:
+def _layers(boxes: list[Box]) -> tuple[list[list[_Place]], dict[_Place, list[_Place]]]:
+    """The places in each layer, and for each place those in the layer before that lead to it."""
     depths: list[int] = []
     for box in boxes:
         depths.append(1 + max((depths[source] for source in box.inputs), default=-1))
-    layers: list[list[_Key]] = [[] for _ in range(max(depths, default=0) + 1)]
-    inputs: dict[_Key, list[_Key]] = {}
+    layers: list[list[_Place]] = [[] for _ in range(max(depths, default=0) + 1)]
+    inputs: dict[_Place, list[_Place]] = {}
     for number, box in enumerate(boxes):
-        layers[depths[number]].append((number, None))
-        inputs[number, None] = []
+        place = _Place(number, depths[number], is_lane=False)
+        layers[place.layer].append(place)
+        inputs[place] = []
         for source in box.inputs:
-            last: _Key = source, None
-            for depth in range(depths[source] + 1, depths[number]):
-                if (source, depth) not in inputs:
-                    layers[depth].append((source, depth))
-                    inputs[source, depth] = [last]
-                last = source, depth
-            inputs[number, None].append(last)
+            previous = _Place(source, depths[source], is_lane=False)
+            for depth in range(previous.layer + 1, place.layer):
+                lane = _Place(source, depth, is_lane=True)
+                if lane not in inputs:
+                    layers[depth].append(lane)
+                    inputs[lane] = [previous]
+                previous = lane
+            inputs[place].append(previous)
     return layers, inputs
+
+
+def _svg_curve(start: tuple[float, float], end: tuple[float, float]) -> str:
+    (x0, y0), (x1, y1) = start, end
+    bend = (x0 + x1) / 2
+    return f"M{x0:.0f} {y0:.0f}C{bend:.0f} {y0:.0f} {bend:.0f} {y1:.0f} {x1:.0f} {y1:.0f}"
 
 
 def _svg_box(box: Box, left: float, top: float, width: float, height: float) -> str:
     frame = f'x="{left:.0f}" y="{top:.0f}" width="{width:.0f}" height="{height}" rx="5"'
     parts = [f'<rect {frame} fill="{FILLS[box.role]}" stroke="#aab1b9"/>']
     for number, line in enumerate(box.lines):
-        weight = ' font-weight="bold"' * (number == 0 and box.role != DATA)
-        parts.append(
-            f'<text x="{left + width / 2:.0f}" y="{top + (number + 1) * _LINE:.0f}"{weight}>{escape(line)}</text>'
-        )
+        weight = ' font-weight="bold"' if number == 0 and box.role != DATA else ""
+        x, y = left + width / 2, top + (number + 1) * _LINE_HEIGHT
+        parts.append(f'<text x="{x:.0f}" y="{y:.0f}"{weight}>{escape(line)}</text>')
     return "".join(parts)
 
 

@@ -19,7 +19,7 @@ from streamrun.jobs.tracking import tracker_catalog
 
 Schema = dict[str, Any]
 
-# What an editor's YAML takes for text may be a parameter, a share or a number such as 1e-3.
+# An editor's YAML parser reads `$name`, `10%` and `1e-3` as text, so every type has to accept those.
 _SPELLED = {"type": "string", "pattern": r"\$|^[-+.\d][\d.eE+-]* ?%?$"}
 _SCALAR = ["string", "number", "boolean"]
 
@@ -29,48 +29,50 @@ def config_schema() -> Schema:
     declared = {name: Declaration(name, components.find(name)).parameters for name in components.names()}
     formats = {name: data.reader_parameters(name, readers.find(name)) for name in readers.names()}
     shared: Schema = _properties(Common) | {"inputs": {}}
-    dataset = {key: schema for model in (data.Cells, SplitSettings) for key, schema in _properties(model).items()}
-    torch_parts = {
-        "optimizer": _named(classes_in(torch.optim, torch.optim.Optimizer)),
-        "schedule": _named(
-            ["cosine", "linear", *classes_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)]
-        ),
-    }
+    dataset: Schema = _properties(data.Cells) | _properties(SplitSettings) | {split: {} for split in data.SPLITS}
+    optimizers = classes_in(torch.optim, torch.optim.Optimizer)
+    schedulers = classes_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
     tracker = _named(tracker_catalog().names())
-    torch_parts["trackers"] = {"anyOf": [tracker, {"type": "array", "items": tracker}]}
+    training = _properties(Training) | {
+        "optimizer": _named(optimizers),
+        "schedule": _named(["cosine", "linear", *schedulers]),
+        "trackers": {"anyOf": [tracker, {"type": "array", "items": tracker}]},
+    }
     sections = {
         "extends": {"type": ["string", "array"]},
         "parameters": {"type": "object"},
-        "data": _entries("format", formats, dataset | {split: {} for split in data.SPLITS}),
+        "data": _entries("format", formats, dataset),
         "pipeline": _entries("type", declared, shared),
-        "training": _closed(_properties(Training) | torch_parts),
+        "training": _closed(training),
     }
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "streamrun config"} | _closed(
-        _properties(Heading) | sections
-    )
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "streamrun config"}
+    return header | _closed(_properties(Heading) | sections)
+
+
+def dereferenced(schema: Schema, definitions: Schema) -> Schema:
+    """The definition that `$ref` points to, or the schema itself if it has none."""
+    return definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
 
 
 def _closed(properties: Schema) -> Schema:
-    """Nothing is required, since any key may come through `extends`."""
+    """A map with only these keys. None is required, since any key may come through `extends`."""
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 def _named(names: Any) -> Schema:
+    """A name, or a map with that name as its `type`."""
     name = {"type": "string", "examples": list(names)}
     return {"anyOf": [name, {"type": ["object", "null"], "properties": {"type": name}}]}
 
 
 def _entries(key: str, kinds: dict[str, Parameters], shared: Schema) -> Schema:
     """A map of named entries, whose `key` decides which other keys they have."""
-    choices = [{"const": name, "description": own.description.partition("\n")[0]} for name, own in kinds.items()]
-    cases = [
-        {
-            "if": {"type": "object", "properties": {key: {"const": name}}, "required": [key]},
-            "then": _closed({key: {} for key in shared} | _properties(own.model, own.notes))
-            | {"additionalProperties": own.open_ended},
-        }
-        for name, own in kinds.items()
-    ]
+    choices, cases = [], []
+    for name, parameters in kinds.items():
+        choices.append({"const": name, "description": parameters.description.partition("\n")[0]})
+        is_this_kind = {"type": "object", "properties": {key: {"const": name}}, "required": [key]}
+        keys: Schema = {shared_key: {} for shared_key in shared} | _properties(parameters.model, parameters.notes)
+        cases.append({"if": is_this_kind, "then": _closed(keys) | {"additionalProperties": parameters.open_ended}})
     properties = shared | {key: {"anyOf": [*choices, {"type": "string", "pattern": r"[.$]"}]}}
     return {
         "type": "object",
@@ -80,11 +82,12 @@ def _entries(key: str, kinds: dict[str, Parameters], shared: Schema) -> Schema:
 
 def _properties(model: type[BaseModel], notes: dict[str, str] | None = None) -> Schema:
     schema = model.model_json_schema()
-    described = {key: {"description": note} for key, note in (notes or {}).items()}
-    return {
-        key: _as_written(schema["properties"][key], schema.get("$defs", {})) | described.get(key, {})
-        for key in keys_of(model)
-    }
+    properties = {}
+    for key in keys_of(model):
+        properties[key] = _as_written(schema["properties"][key], schema.get("$defs", {}))
+        if notes and key in notes:
+            properties[key]["description"] = notes[key]
+    return properties
 
 
 def _as_written(schema: Schema, definitions: Schema) -> Schema:
@@ -94,7 +97,8 @@ def _as_written(schema: Schema, definitions: Schema) -> Schema:
 
 
 def _forms(schema: Schema, definitions: Schema) -> list[Schema]:
-    schema = definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
+    """A list may be written as its only item, a section as its short form, and text as any scalar."""
+    schema = dereferenced(schema, definitions)
     if "anyOf" in schema:
         return [form for part in schema["anyOf"] for form in _forms(part, definitions)]
     if schema.get("type") == "array":
@@ -103,6 +107,8 @@ def _forms(schema: Schema, definitions: Schema) -> list[Schema]:
     if "properties" in schema:
         inner = {key: _as_written(part, definitions) for key, part in schema["properties"].items()}
         return [_closed(inner) | {"additionalProperties": schema.get("additionalProperties", True)}, {"type": _SCALAR}]
-    if schema.get("type") == "object" or (schema.get("type") == "string" and not {"enum", "const"} & schema.keys()):
-        return [{"type": "object" if schema["type"] == "object" else _SCALAR}]
+    if schema.get("type") == "object":
+        return [{"type": "object"}]
+    if schema.get("type") == "string" and "enum" not in schema and "const" not in schema:
+        return [{"type": _SCALAR}]
     return [{key: value for key, value in schema.items() if key not in ("title", "default")}]

@@ -44,25 +44,29 @@ def golden(
     with ExitStack() as stack:
         recorded = stack.enter_context(closing(Recorded(file))) if file.exists() else None
         settings = _settings(given, recorded.settings if recorded else Settings())
-        changed = [key for key in RECORDING if recorded and getattr(settings, key) != getattr(recorded.settings, key)]
+        changed = _changed_options(settings, recorded.settings) if recorded else []
         if recorded and changed and not update:
             was = getattr(recorded.settings, changed[0])
             raise Mistake(f"{shown(file)} was recorded with {changed[0]}: {was}. Leave that option out, or --update.")
-        drawing, batches = Plot(plot) if plot else None, Batches(source, overrides, settings, listener)
+        drawing = Plot(plot) if plot else None
+        batches = Batches(source, overrides, settings, listener)
         streams = list(batches.streams)
         comparison = _Comparison(recorded, streams, settings, drawing, update) if recorded and not changed else None
         writer = stack.enter_context(recording(file, settings, streams)) if update else None
-        count, uses = 0, set()
-        for count, found in enumerate(stack.enter_context(closing(batches.computed())), 1):
+        count = 0
+        effective: set[str] = set()
+        for found in stack.enter_context(closing(batches.computed())):
             if comparison:
-                comparison.add(count - 1, found)
-            kept = {name: digested(own.parts) if settings.digest else own.parts for name, own in found.items()}
-            uses |= {use for parts in kept.values() for use in _uses(parts, settings)}
+                comparison.add(count, found)
+            kept = {name: digested(batch.parts) if settings.digest else batch.parts for name, batch in found.items()}
+            for parts in kept.values():
+                effective |= _effective_options(parts, settings)
             if writer:
                 writer.add(kept)
+            count += 1
         differences = comparison.finish(count) if comparison else None
         if update or not differences:
-            _refuse_idle([*given, *["plot"] * bool(plot)], uses)
+            _refuse_ineffective([*given, "plot"] if plot else list(given), effective)
         if drawing and (drawing.different or drawing.equal):
             drawing.write()
             listener.say(f"The images are in {shown(drawing.path)}.")
@@ -93,15 +97,18 @@ class _Comparison:
             if self.plot and expected and found and is_image(expected) and is_image(found.parts):
                 rows = differs.rows if differs else None
                 self.plot.add(f"{name}, batch {number}", expected["values"], found.parts["values"], rows)
-            if differs:
-                self.counts[name] += 1
-            if differs and name not in self.first:
+            if differs is None:
+                continue
+            self.counts[name] += 1
+            if name not in self.first:
                 row = f", row {differs.rows[0]}" if differs.rows else ""
                 place = f" The row is from {found.place(differs.rows[0])}." if found and differs.rows else ""
                 self.first[name] = f"stream '{name}', batch {number}{row}: {differs.message}{place}"
 
     def finish(self, batches: int) -> list[str]:
-        lines = [f"expected {self.recorded.batches:,} batches, found {batches:,}."] * (batches != self.recorded.batches)
+        lines = []
+        if batches != self.recorded.batches:
+            lines.append(f"expected {self.recorded.batches:,} batches, found {batches:,}.")
         for name, line in self.first.items():
             lines.append(f"{line} It differs in {self.counts[name]:,} batches." if self.counts[name] > 1 else line)
         return lines
@@ -112,16 +119,26 @@ def _settings(given: Mapping[str, Any], stored: Settings) -> Settings:
     return stored.model_copy(update={key: getattr(chosen, key) for key in given})
 
 
-def _uses(parts: Parts, settings: Settings) -> set[str]:
+def _changed_options(settings: Settings, stored: Settings) -> list[str]:
+    """Those that differ from the file's and decide what is recorded."""
+    return [key for key in RECORDING if getattr(settings, key) != getattr(stored, key)]
+
+
+def _effective_options(parts: Parts, settings: Settings) -> set[str]:
     """The options that have an effect on a stream."""
-    uses = {"plot", "image_mse", "image_mae"} if is_image(parts) else set()
-    has_floats = any(array.dtype.kind == "f" for array in parts.values())
-    return uses | {"rtol", "atol"} if has_floats and not (uses and settings.has_image_limit) else uses
+    options = set()
+    if is_image(parts):
+        options |= {"plot", "image_mse", "image_mae"}
+        if settings.has_image_limit:  # it replaces the tolerances
+            return options
+    if any(array.dtype.kind == "f" for array in parts.values()):
+        options |= {"rtol", "atol"}
+    return options
 
 
-def _refuse_idle(options: list[str], uses: set[str]) -> None:
-    needs = dict.fromkeys(("rtol", "atol"), "floats") | dict.fromkeys(("image_mse", "image_mae", "plot"), "images")
+def _refuse_ineffective(options: list[str], effective: set[str]) -> None:
+    needs = {"rtol": "floats", "atol": "floats", "image_mse": "images", "image_mae": "images", "plot": "images"}
     for option in options:
-        if option in needs and option not in uses:
+        if option in needs and option not in effective:
             flag = option.replace("_", "-")
             raise Mistake(f"--{flag} has no effect: it is for {needs[option]} whose values are recorded, and none are.")

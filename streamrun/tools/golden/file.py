@@ -67,6 +67,8 @@ class Recorded:
 
 
 class Recording:
+    """A golden file that is being written."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive, self.batches = archive, 0
 
@@ -78,14 +80,16 @@ class Recording:
 
     def write(self, name: str, array: np.ndarray) -> None:
         member = zipfile.ZipInfo(f"{name}.npy")  # with a fixed date, so that the same batches make the same file
-        np.lib.format.write_array(content := io.BytesIO(), array, allow_pickle=False)
+        content = io.BytesIO()
+        np.lib.format.write_array(content, array, allow_pickle=False)
         self._archive.writestr(member, content.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
 @contextmanager
 def recording(path: Path, settings: Settings, streams: list[str]) -> Iterator[Recording]:
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        yield (written := Recording(archive))
+        written = Recording(archive)
+        yield written
         given = settings.model_dump(exclude_defaults=True)
         header = {"streamrun_golden": FORMAT, "settings": given, "streams": streams, "batches": written.batches}
         written.write("header", np.array(json.dumps(header)))

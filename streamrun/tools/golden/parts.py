@@ -13,14 +13,18 @@ from streamrun.formats.arrow import leaves, shape_of
 from streamrun.graph.spec import Spec
 from streamrun.graph.values import Loss, Padded, Score, Value, tensor_of
 
-# values: the elements, with zeros as padding       lengths, lengths2, ...: of the lists on each uneven axis
-# missing: the elements without a value             zeros: how many zero bytes end each text, since NumPy drops them
-# total, count: of a loss or a metric               digest: stands for all the others
+# values: the elements, with zeros as padding
+# lengths, lengths2, ...: the lengths of the lists on each uneven axis
+# missing: which elements have no value
+# zeros: how many zero bytes end each text, since NumPy drops them
+# total, count: of a loss or a metric
+# digest: stands for all the others
 Parts = dict[str, np.ndarray]
 
 
 def of_column(cells: pa.Array) -> Parts:
-    (index, lengths), elements = layout(cells), leaves(cells)
+    index, lengths = layout(cells)
+    elements = leaves(cells)
     if pa.types.is_dictionary(elements.type):
         elements = elements.dictionary_decode()
     uneven = [own for own, size in zip(lengths, shape_of(cells.type)[0], strict=True) if size is None]
@@ -37,7 +41,7 @@ def of_value(value: Value | Loss | Score, spec: Spec, keep_padding: bool) -> Par
         values = np.array([words[i] if i >= 0 else "" for i in values.flat], np.str_).reshape(values.shape)
     if not isinstance(value, Padded):
         return {"values": values}
-    if not keep_padding:  # it is arbitrary
+    if not keep_padding:  # what lies past a row's length is arbitrary
         values[~_numpy(value.mask)] = np.zeros((), values.dtype)
     return {"lengths": _numpy(value.lengths), "values": values}
 
@@ -61,7 +65,10 @@ def kind_of(array: np.ndarray) -> str:
 
 def is_image(parts: Parts) -> bool:
     """Bytes or floats with height and width, and perhaps up to four channels before or after those."""
-    if parts.keys() != {"values"} or not ((values := parts["values"]).dtype == np.uint8 or values.dtype.kind == "f"):
+    if parts.keys() != {"values"}:
+        return False
+    values = parts["values"]
+    if values.dtype != np.uint8 and values.dtype.kind != "f":
         return False
     return values.ndim == 3 or (values.ndim == 4 and min(values.shape[1], values.shape[3]) <= 4)
 
@@ -74,15 +81,18 @@ def _elements(elements: pa.Array) -> Parts:
     kind = elements.type
     parts = {"missing": elements.is_null().to_numpy(zero_copy_only=False)} if elements.null_count else {}
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        filled = elements.fill_null(pa.scalar(0).cast(kind)) if parts else elements
+        filled = elements.fill_null(pa.scalar(0).cast(kind)) if elements.null_count else elements
         return parts | {"values": filled.to_numpy(zero_copy_only=False)}
     if pa.types.is_nested(kind):
         elements = pa.array([json.dumps(cell, default=repr) for cell in elements.to_pylist()], pa.string())
     is_bytes = "binary" in str(elements.type)
     elements = elements.cast(pa.large_binary() if is_bytes else pa.large_string()).fill_null("")
-    values = np.array(elements.to_pylist(), bytes if is_bytes else str)
-    zeros = (pc.binary_length if is_bytes else pc.utf8_length)(elements).to_numpy() - np.char.str_len(values)
-    return parts | {"values": values} | ({"zeros": zeros} if zeros.any() else {})
+    parts["values"] = np.array(elements.to_pylist(), bytes if is_bytes else str)
+    lengths = pc.binary_length(elements) if is_bytes else pc.utf8_length(elements)
+    zeros = lengths.to_numpy() - np.char.str_len(parts["values"])
+    if zeros.any():
+        parts["zeros"] = zeros
+    return parts
 
 
 def _numpy(value: object) -> np.ndarray:

@@ -29,8 +29,9 @@ class Plot:
     def add(self, title: str, expected: np.ndarray, found: np.ndarray, rows: tuple[int, ...] | None) -> None:
         """`rows` are those that differ: empty where the batch differs as a whole, and None where it does not."""
         pairs = self.equal if rows is None else self.different
-        for row in (rows or range(min(len(expected), len(found))))[: MAX_PAIRS - len(pairs)]:
-            pairs.append(Pair(f"{title}, row {row}", _upright(expected[row]), _upright(found[row])))
+        candidates = rows or range(min(len(expected), len(found)))
+        for row in candidates[: MAX_PAIRS - len(pairs)]:
+            pairs.append(Pair(f"{title}, row {row}", _channels_last(expected[row]), _channels_last(found[row])))
 
     def write(self) -> None:
         pairs = self.different or self.equal
@@ -51,7 +52,9 @@ class Plot:
             figure.savefig(stream, format=self.path.suffix[1:].lower(), bbox_inches="tight")
 
 
-def _upright(image: np.ndarray) -> np.ndarray:
+def _channels_last(image: np.ndarray) -> np.ndarray:
     """Height, width, channels."""
     image = np.nan_to_num(intensities(image), posinf=1, neginf=0)
-    return image[..., None] if image.ndim == 2 else image.transpose(1, 2, 0) if image.shape[0] <= 4 else image
+    if image.ndim == 2:
+        return image[..., None]
+    return image.transpose(1, 2, 0) if image.shape[0] <= 4 else image

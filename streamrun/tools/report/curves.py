@@ -1,7 +1,7 @@
-"""A chart for each loss and metric, with all runs overlaid. Names stay in the HTML, so matplotlib parses none."""
+"""A chart for each loss and metric, with all runs overlaid. Titles are HTML, so matplotlib never parses a name."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from streamrun.tools.report.markup import Markup, tag
 
 COLOURS = ("#2a6fdb", "#e8710a", "#1e9e5a", "#d1344b", "#8a56d6", "#8c613c", "#d65bb0", "#5f6b76", "#a8a315", "#12a7b8")
 MOST_POINTS = 400
+LEARNING_RATE = "learning rate"
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -38,28 +39,51 @@ def colour_of(number: int) -> str:
 
 
 def charts(runs: Sequence[Summary]) -> list[Markup]:
+    """The scores of whole passes come first, and then the losses and the learning rate of single steps."""
     by_pass: dict[str, list[Line]] = {}
     by_step: dict[str, list[Line]] = {}
-
-    def add(lines: dict[str, list[Line]], title: str, rows: list[Row], name: str, run: int, dashed: bool) -> None:
-        if points := [(row["step"], row[name]) for row in rows if row[name] is not None]:
-            lines.setdefault(title, []).append(Line(thinned(np.array(points, float)), colour_of(run), dashed))
-
     for number, run in enumerate(runs):
-        passes, steps = read_log(run.directory.metrics), read_log(run.directory.steps)
-        for name in passes[0] if passes else ():
-            for split in ("validation", "train") if name not in PASS_COLUMNS and "/" not in name else ():
-                add(by_pass, name, [row for row in passes if row["split"] == split], name, number, split == "train")
-        for name in reversed(steps[0]) if steps[1:] else ():
-            if name == "lr" or name not in STEP_COLUMNS:
-                add(by_step, "learning rate" if name == "lr" else f"{name}, by batch", steps, name, number, False)
-    if all(np.ptp(line.points[:, 1]) == 0 for line in by_step.get("learning rate", ())):
-        by_step.pop("learning rate", None)
+        for title, line in _pass_lines(read_log(run.directory.metrics), colour_of(number)):
+            by_pass.setdefault(title, []).append(line)
+        for title, line in _step_lines(read_log(run.directory.steps), colour_of(number)):
+            by_step.setdefault(title, []).append(line)
+    rate_is_constant = all(np.ptp(line.points[:, 1]) == 0 for line in by_step.get(LEARNING_RATE, ()))
+    if rate_is_constant:
+        by_step.pop(LEARNING_RATE, None)
     return [tag("figure", tag("figcaption", title), _chart(lines)) for title, lines in (by_pass | by_step).items()]
 
 
+def _pass_lines(rows: list[Row], colour: str) -> Iterator[tuple[str, Line]]:
+    """From metrics.csv, without the scores of groups."""
+    if not rows:
+        return
+    for name in rows[0]:
+        if name in PASS_COLUMNS or "/" in name:
+            continue
+        for split in ("validation", "train"):
+            points = _points([row for row in rows if row["split"] == split], name)
+            if len(points):
+                yield name, Line(points, colour, dashed=split == "train")
+
+
+def _step_lines(rows: list[Row], colour: str) -> Iterator[tuple[str, Line]]:
+    """From steps.csv."""
+    if len(rows) < 2:
+        return
+    for name in reversed(rows[0]):
+        if name in STEP_COLUMNS and name != "lr":
+            continue
+        points = _points(rows, name)
+        if len(points):
+            yield LEARNING_RATE if name == "lr" else f"{name}, by batch", Line(points, colour, dashed=False)
+
+
+def _points(rows: list[Row], name: str) -> np.ndarray:
+    return thinned(np.array([(row["step"], row[name]) for row in rows if row[name] is not None], float))
+
+
 def thinned(points: np.ndarray) -> np.ndarray:
-    """The means of equal stretches, where there are more points than a chart can show."""
+    """Averages neighbouring points, where there are more than a chart can show."""
     if len(points) <= MOST_POINTS:
         return points
     return np.array([stretch.mean(0) for stretch in np.array_split(points, MOST_POINTS)])
@@ -76,7 +100,7 @@ def _chart(lines: list[Line]) -> Markup:
         for points, colour, dashed in reversed(lines):
             style = {"linestyle": "--", "linewidth": 1, "alpha": 0.6} if dashed else {"linewidth": 1.5}
             axes.plot(*points.T, color=colour, marker="o" if len(points) == 1 else "", markersize=4, **style)
-        figure.savefig(
-            text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+        buffer = io.StringIO()
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    svg = buffer.getvalue()
+    return Markup(svg[svg.index("<svg") :])  # without the XML declaration

@@ -35,7 +35,7 @@ class _Notes(Listener):
 
 
 def details(summary: Summary, split: str | None, worst: int, listener: Listener) -> Iterator[Markup]:
-    """What cannot be had any more, such as data that is gone, gives way to a note."""
+    """If the run cannot be loaded or scored any more, as when its data is gone, a note says so."""
     try:
         yield from _details(summary, split, worst)
     except (Mistake, Failure) as error:
@@ -48,13 +48,13 @@ def _details(summary: Summary, split: str | None, worst: int) -> Iterator[Markup
     graph, training = run.setup.graph, run.setup.experiment.training
     yield tag("div", Markup(as_svg(boxes_of(graph))), class_="scroll graph")
     split = split or next((name for name in ("test", "validation") if name in summary.scores), "train")
-    rows = run.rows(split, notes := _Notes())
+    notes = _Notes()
+    rows = run.rows(split, notes)
     yield from map(note, notes.said)
     with torch_settings(training, graph.device):
         for loss in graph.having(LOSS):
-            covered = {
-                name: rows[name] for i, name in enumerate(graph.datasets) if i in loss.cover.datasets and name in rows
-            }
+            datasets = [name for index, name in enumerate(graph.datasets) if index in loss.cover.datasets]
+            covered = {name: rows[name] for name in datasets if name in rows}
             if not covered or unlabelled(graph, loss.name, covered) or getattr(loss.instance, "compares_rows", False):
                 continue
             findings = examine(graph, loss, covered, training, worst)
@@ -70,42 +70,46 @@ def _confusion(findings: Findings, where: str) -> Markup:
     scores = findings.class_scores()
     labels = sorted(list(scores)[:MOST_CLASSES_IN_MATRIX])
     names = [_class_name(scores[label].name, 24) for label in labels]
-    guessed = [*names, "(others)"] if len(labels) < len(scores) else names
-    rows: list[list[Markup]] = []
-    for name, label in zip(names, labels, strict=True):
-        counts, items = [findings.confusion[label, guess] for guess in labels], scores[label].items
-        counts += [items - sum(counts)] * (len(guessed) - len(names))
-        cells = (_shaded(count, items, column == len(rows)) for column, count in enumerate(counts))
-        rows.append([tag("th", name), *cells])
+    has_others = len(labels) < len(scores)
+    rows = []
+    for row, label in enumerate(labels):
+        items = scores[label].items
+        counts = [findings.confusion[label, predicted] for predicted in labels]
+        if has_others:
+            counts.append(items - sum(counts))
+        cells = [_shaded(count, items, is_right=column == row) for column, count in enumerate(counts)]
+        rows.append([tag("th", names[row]), *cells])
+    header = [*names, "(others)"] if has_others else names
     kind = "matrix upright" if sum(map(len, names)) > 50 else "matrix"
-    matrix = table(["true ↓ predicted →", *(tag("span", name) for name in guessed)], rows, kind)
+    matrix = table(["true ↓ predicted →", *(tag("span", name) for name in header)], rows, kind)
     return tag("div", tag("h3", f"Confusion ({where})"), matrix, _shortened(len(labels), len(scores)))
 
 
 def _shaded(count: int, items: int, is_right: bool) -> Markup:
     if not count:
         return tag("td", 0, class_="zero")
-    colour = f"rgba({'42,111,219' if is_right else '209,52,75'},{0.75 * (count / items) ** 0.5:.2f})"
-    return tag("td", f"{count:,}", style=f"background:{colour}")
+    blue_or_red = "42,111,219" if is_right else "209,52,75"
+    opacity = 0.75 * (count / items) ** 0.5
+    return tag("td", f"{count:,}", style=f"background:rgba({blue_or_red},{opacity:.2f})")
 
 
 def _class_name(name: str, length: int) -> str:
+    """A name that would be invisible, such as a space, is shown in quotes."""
     return _cut(name if name.isprintable() and name == name.strip() else repr(name), length)
 
 
 def _class_scores(findings: Findings, where: str) -> Markup:
     scores = findings.class_scores()
-    fits = len(scores) <= MOST_CLASSES_IN_MATRIX  # then they stand in the matrix's order
-    rows = [
-        [_class_name(name, 60), f"{items:,}", *("" if share is None else f"{share:.3f}" for share in shares)]
-        for name, items, *shares in map(
-            scores.__getitem__, sorted(scores) if fits else list(scores)[:MOST_CLASSES_IN_LIST]
-        )
-    ]
+    # Where the matrix shows every class, the list has the same order.
+    labels = sorted(scores) if len(scores) <= MOST_CLASSES_IN_MATRIX else list(scores)[:MOST_CLASSES_IN_LIST]
+    rows = []
+    for label in labels:
+        score = scores[label]
+        shares = ["" if share is None else f"{share:.3f}" for share in (score.precision, score.recall, score.f1)]
+        rows.append([_class_name(score.name, 60), f"{score.items:,}", *shares])
+    heading = tag("h3", f"Scores by class ({where})")
     listed = table(["class", "count", "precision", "recall", "F1"], rows, "numbers")
-    return tag(
-        "div", tag("h3", f"Scores by class ({where})"), listed, _shortened(len(rows), len(scores)), class_="tall"
-    )
+    return tag("div", heading, listed, _shortened(len(rows), len(scores)), class_="tall")
 
 
 def _shortened(shown: int, total: int) -> str:
@@ -116,9 +120,10 @@ def _worst(findings: Findings) -> Markup:
     first = findings.worst[0]
     images = [name for name, value in first.items() if isinstance(value, np.ndarray)]
     names = [name for name in first if name not in images]
-    # The verdict comes before the inputs, since a wide table is cut and scrolled.
-    keys = names.index("row") + 1
-    header = [*names[:keys], *reversed(names[keys:][-3:]), *names[keys:][:-3]][:MOST_COLUMNS]
+    # The last three are the target, the prediction and the loss. They go first, since a wide table is cut off.
+    key_count = names.index("row") + 1
+    keys, values = names[:key_count], names[key_count:]
+    header = [*keys, *reversed(values[-3:]), *values[:-3]][:MOST_COLUMNS]
     if not images:
         return table(header, ([prose(_text(row[name])) for name in header] for row in findings.worst))
     cards = []
@@ -130,8 +135,9 @@ def _worst(findings: Findings) -> Markup:
 
 def _text(value: Any) -> str:
     items = value[:LONGEST_TEXT] if isinstance(value, list) else [value]
-    characters = " " in items and all(isinstance(item, str) and len(item) == 1 for item in items)
-    return _cut(("" if characters else " ").join(cell_text(item, 4) for item in items), LONGEST_TEXT)
+    is_characters = " " in items and all(isinstance(item, str) and len(item) == 1 for item in items)
+    separator = "" if is_characters else " "
+    return _cut(separator.join(cell_text(item, 4) for item in items), LONGEST_TEXT)
 
 
 def _image(pixels: np.ndarray) -> Markup:
@@ -141,7 +147,8 @@ def _image(pixels: np.ndarray) -> Markup:
     values = (pixels * 255).round().astype(np.uint8)
     image = Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
     image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(content := io.BytesIO(), "PNG")
+    content = io.BytesIO()
+    image.save(content, "PNG")
     return tag("img", src=f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}", alt="input")
 
 

@@ -1,5 +1,10 @@
-"""Where a run's best weights go wrong on a split: the classes that they confuse, and the rows that cost most."""
+"""Where a run's best weights go wrong on a split: the classes that they confuse, and the rows with the highest loss.
 
+The `confusion` metric holds a dense matrix, and so limits its classes. The counts here are sparse, which also suits the
+vocabulary of a language model.
+"""
+
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,16 +41,16 @@ class ClassScore(NamedTuple):
 
 @dataclass
 class Findings:
-    """Of one loss."""
+    """What the report shows for one loss."""
 
     measure: str  # what the rows are ranked by
-    rows: int  # how many were ranked
+    rows: int = 0  # how many were ranked
     classes: tuple[str, ...] = ()  # the last stands for labels that training never saw
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # by true and predicted class
     worst: list[dict[str, Any]] = field(default_factory=list)  # an image is an array: channels, height, width
 
     def class_scores(self) -> dict[int, ClassScore]:
-        """Of the classes that occur or are predicted, the most frequent first."""
+        """The scores of the classes that occur or are predicted, the most frequent class first."""
         true: Counter[int] = Counter()
         predicted: Counter[int] = Counter()
         for (label, guess), count in self.confusion.items():
@@ -54,31 +59,38 @@ class Findings:
         scores = {}
         for label in sorted(true.keys() | predicted.keys(), key=lambda label: (-true[label], label)):
             hits, items, guesses = self.confusion[label, label], true[label], predicted[label]
-            shares = hits / guesses if guesses else None, hits / items if items else None
-            scores[label] = ClassScore(self.classes[label], items, *shares, 2 * hits / (items + guesses))
+            precision = hits / guesses if guesses else None
+            recall = hits / items if items else None
+            scores[label] = ClassScore(self.classes[label], items, precision, recall, f1=2 * hits / (items + guesses))
         return scores
 
 
 def examine(graph: Graph, loss: Node, rows: SplitRows, training: Training, count: int) -> Findings:
+    """Scores the rows, and keeps the `count` worst."""
     classes = _classes(graph, loss)
-    stride = 1 if classes else -(-sum(part.size for part in rows.values()) // MOST_ROWS_ONE_BY_ONE)
-    rows = {name: part.taking(slice(None, None, stride)) for name, part in rows.items()}
-    store = EncodedSplit(graph, rows, [loss.name])
-    findings = Findings("-log p(label)" if classes else loss.name, 0, (*classes, UNSEEN) if classes else ())
-    costs = _classify(store, loss, training, findings) if classes else _losses(store, loss, training)
-    ranked = np.flatnonzero(~np.isnan(costs))
-    findings.rows = len(ranked)
-    worst = np.sort(ranked[np.argsort(-costs[ranked], kind="stable")[:count]])
-    if len(worst):
-        cells = _cells(store, loss, worst, training, classes)
-        findings.worst = [
-            cells[i] | {findings.measure: costs[worst[i]]} for i in np.argsort(-costs[worst], kind="stable")
-        ]
+    if classes:
+        store = EncodedSplit(graph, rows, [loss.name])
+        findings = Findings("-log p(label)", classes=(*classes, UNSEEN))
+        costs = _classify(store, loss, training, findings)
+    else:
+        # Any other loss has to be called on each row alone, which is slow, so a large split is sampled.
+        stride = math.ceil(sum(part.size for part in rows.values()) / MOST_ROWS_ONE_BY_ONE)
+        sample = {name: part.taking(slice(None, None, stride)) for name, part in rows.items()}
+        store = EncodedSplit(graph, sample, [loss.name])
+        findings = Findings(loss.name)
+        costs = _losses(store, loss, training)
+    scored = np.flatnonzero(~np.isnan(costs))
+    findings.rows = len(scored)
+    worst_first = scored[np.argsort(-costs[scored], kind="stable")[:count]]
+    if len(worst_first):
+        in_source_order = np.sort(worst_first)
+        cells = dict(zip(in_source_order, _cells(store, loss, in_source_order, training, classes), strict=True))
+        findings.worst = [cells[position] | {findings.measure: costs[position]} for position in worst_first]
     return findings
 
 
 def _classes(graph: Graph, loss: Node) -> tuple[str, ...]:
-    """The classes, if the loss compares scores for them with one label a row or a step."""
+    """The class names, if the loss compares logits with one label for each row or step. Otherwise none."""
     if len(loss.sources) != 2:
         return ()
     scores, target = (graph.specs[stream] for stream in loss.sources)
@@ -86,15 +98,17 @@ def _classes(graph: Graph, loss: Node) -> tuple[str, ...]:
         return ()
     if scores.is_sequence != target.is_sequence:
         return ()
-    classes = target.vocabulary or tuple(map(str, range(max(2, scores.width))))
-    return classes if max(2, scores.width) == len(classes) else ()
+    count = max(2, scores.width)  # a single logit stands for two classes
+    classes = target.vocabulary or tuple(map(str, range(count)))
+    return classes if len(classes) == count else ()
 
 
 def _classify(store: EncodedSplit, loss: Node, training: Training, findings: Findings) -> np.ndarray:
-    """Fills in the confusion, and returns each row's mean cost: NaN where it has no label."""
+    """Fills in `findings.confusion`, and returns each row's mean -log p(label), or NaN where it has no label."""
     costs, size = np.full(store.size, np.nan), len(findings.classes)
     for batch, routes in run_pass(store, [*loss.sources, *loss.cover.masks], training):
-        if not (values := routes.shared_rows(loss.sources, loss.cover)):
+        values = routes.shared_rows(loss.sources, loss.cover)
+        if not values:
             continue
         scores, target = values
         labels = target.values.masked_fill(~target.mask, MISSING) if isinstance(target, Padded) else target[:, None]
@@ -103,14 +117,18 @@ def _classify(store: EncodedSplit, loss: Node, training: Training, findings: Fin
             logits = torch.cat([torch.zeros_like(logits), logits], -1)
         present = labels != MISSING
         cost = logits.logsumexp(-1) - logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-        cost = cost.masked_fill(labels < 0, torch.inf).masked_fill(~present, 0).sum(1) / present.sum(1)
+        cost = cost.masked_fill(labels < 0, torch.inf)  # a label that training never saw has probability 0
+        cost = cost.masked_fill(~present, 0).sum(1) / present.sum(1)
         costs[batch.positions[routes.chosen(loss.cover).cpu().numpy()]] = cost.cpu().numpy()
-        pairs, counts = (labels % size * size + logits.argmax(-1))[present].unique(return_counts=True)
-        findings.confusion.update({divmod(p, size): n for p, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
+        true = labels.masked_fill(labels < 0, size - 1)
+        pairs, counts = (true * size + logits.argmax(-1))[present].unique(return_counts=True)
+        for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
+            findings.confusion[divmod(pair, size)] += count
     return costs
 
 
 def _losses(store: EncodedSplit, loss: Node, training: Training) -> np.ndarray:
+    """The loss of each row alone, or NaN where it has none."""
     costs = np.full(store.size, np.nan)
     table = StreamTable(store, [loss.name], training)
     for batch in table.batches():
@@ -130,7 +148,8 @@ def _cells(
     rows: dict[str, Rows] = {}
     for index, name in enumerate(graph.datasets):
         own = positions[(positions >= store.starts[index]) & (positions < store.starts[index + 1])]
-        rows |= {name: store.rows[name].taking(own - store.starts[index])} if len(own) else {}
+        if len(own):
+            rows[name] = store.rows[name].taking(own - store.starts[index])
     encoders = [node for node in graph.needed(loss.sources) if node.role == ENCODER]
     images = [node.name for node in encoders if _is_image(graph.specs[node.name].shape)]
     # The target's columns go last, beside the prediction.
@@ -138,10 +157,11 @@ def _cells(
     columns = [
         stream for node in encoders for stream in node.sources if column_of(stream) and _is_readable(graph, stream)
     ]
-    streams = list(dict.fromkeys([*images, *(c for c in columns if c not in images), loss.sources[0]]))
+    streams = list(dict.fromkeys([*images, *columns, loss.sources[0]]))
     table = StreamTable(EncodedSplit(graph, rows, [loss.name]), streams, training, loss.cover)
     found = pa.Table.from_batches(table.batches())
-    prediction, pictures = table.headers[loss.sources[0]], [table.headers[stream] for stream in images]
+    prediction = table.headers[loss.sources[0]]
+    pictures = [table.headers[stream] for stream in images]
     cells: list[dict[str, Any]] = found.drop_columns([prediction, *pictures]).to_pylist()
     for index, row in enumerate(cells):
         for stream, header in zip(images, pictures, strict=True):
@@ -158,9 +178,15 @@ def _numbers(column: pa.ChunkedArray, row: int) -> np.ndarray:
 
 
 def _decoded(scores: np.ndarray, spec: Spec, classes: tuple[str, ...]) -> str | list[str]:
-    logits = np.pad(scores.reshape(-1, spec.width), [(0, 0), (spec.width == 1, 0)])
+    """The predicted class with its probability, or the class at each step of a sequence."""
+    logits = scores.reshape(-1, spec.width)
+    if spec.width == 1:  # the log-odds of the second class
+        logits = np.hstack([np.zeros_like(logits), logits])
     names = [classes[best] for best in logits.argmax(1)]
-    return names if spec.is_sequence else f"{names[0]} ({1 / np.exp(logits - logits.max()).sum():.1%})"
+    if spec.is_sequence:
+        return names
+    probability = 1 / np.exp(logits - logits.max()).sum()
+    return f"{names[0]} ({probability:.1%})"
 
 
 def _is_image(shape: tuple[int | None, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""HTML in which a string is text unless it was made here."""
+"""Builds HTML. Every string is escaped unless it is a `Markup`."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -10,7 +10,7 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
-    """An attribute that Python reserves ends in an underscore. Those that are None are left out."""
+    """Write `class_` for `class`. Attributes that are None are left out."""
     given = "".join(
         f' {key.rstrip("_")}="{escape(str(value))}"' for key, value in attributes.items() if value is not None
     )
@@ -23,15 +23,17 @@ def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], kind: str | None = None) -> Markup:
     """A cell may be a finished `td` or `th`."""
 
-    def line(name: str, cells: Sequence[Any]) -> Markup:
-        return tag(
-            "tr", *(c if isinstance(c, Markup) and c.startswith(("<td", "<th")) else tag(name, c) for c in cells)
-        )
+    def cell(name: str, content: Any) -> Markup:
+        if isinstance(content, Markup) and content.startswith(("<td", "<th")):
+            return content
+        return tag(name, content)
 
-    whole = tag(
-        "table", tag("thead", line("th", header)), tag("tbody", *(line("td", row) for row in rows)), class_=kind
-    )
-    return tag("div", whole, class_="scroll")
+    def line(name: str, contents: Sequence[Any]) -> Markup:
+        return tag("tr", *(cell(name, content) for content in contents))
+
+    head = tag("thead", line("th", header))
+    body = tag("tbody", *(line("td", row) for row in rows))
+    return tag("div", tag("table", head, body, class_=kind), class_="scroll")
 
 
 def note(text: str) -> Markup:

@@ -21,8 +21,8 @@ def page(runs: Sequence[Summary], split: str | None, worst: int, detailed: int, 
     import_extra("matplotlib", "plot")
     title = ", ".join(dict.fromkeys(str(run.config.get("name")) for run in runs))
     labels = [
-        tag("span", tag("i", style=f"background:{colour_of(n)}"), name, class_="run")
-        for n, name in enumerate(_names(runs))
+        tag("span", tag("i", style=f"background:{colour_of(number)}"), name, class_="run")
+        for number, name in enumerate(_names(runs))
     ]
     body = [tag("h1", title), *_overview(runs, labels), *_differences(runs, labels), *_curves(runs, labels)]
     for run, label in zip(runs[:detailed], labels, strict=False):
@@ -56,32 +56,38 @@ def _overview(runs: Sequence[Summary], labels: list[Markup]) -> Iterator[Markup]
 
 
 def _differences(runs: Sequence[Summary], labels: list[Markup]) -> Iterator[Markup]:
-    groups = [group for group in by_data(runs) if group[1:]]
+    groups = [group for group in by_data(runs) if len(group) > 1]
     if groups:
         yield tag("h2", "Settings that differ")
     for group in groups:
-        own = [labels[runs.index(run)] for run in group]
+        names = [labels[runs.index(run)] for run in group]
         rows = joined(differences([run.config for run in group]))
-        if not rows[0]:
+        settings = list(rows[0])
+        cells = [[prose(cell_text(value)) for value in row.values()] for row in rows]
+        if not settings:
             yield note("None.")
-        elif len(rows[0]) > len(rows):
-            yield table(["setting", *own], ([key, *(prose(cell_text(row[key])) for row in rows)] for key in rows[0]))
+        elif len(settings) > len(names):  # the longer side goes down the page
+            yield table(["setting", *names], zip(settings, *cells, strict=True))
         else:
-            yield table(
-                ["run", *rows[0]],
-                ([label, *map(prose, map(cell_text, row.values()))] for label, row in zip(own, rows, strict=True)),
-            )
+            yield table(["run", *settings], ([name, *row] for name, row in zip(names, cells, strict=True)))
 
 
 def _curves(runs: Sequence[Summary], labels: list[Markup]) -> Iterator[Markup]:
-    if figures := charts(runs):
+    figures = charts(runs)
+    if figures:
         yield tag("h2", "Curves")
         yield tag("p", *labels, tag("span", "solid: validation, dashed: training", class_="note"), class_="legend")
         yield tag("div", *figures, class_="charts")
 
 
 def _origin(run: Summary) -> str:
+    """A line on how the run ended, and when, where and from which commit it was trained."""
     record = run.record
-    commit = record.get("git") and f"commit {record['git']['commit'][:10]}{' with changes' * record['git']['dirty']}"
     ending = f"{run.status}: {record['reason']}" if record.get("reason") else run.status
-    return " · ".join(filter(None, [ending, f"started {record.get('started')}", record.get("device"), commit]))
+    facts = [ending, f"started {record.get('started')}"]
+    if record.get("device"):
+        facts.append(record["device"])
+    if record.get("git"):
+        changes = " with changes" if record["git"]["dirty"] else ""
+        facts.append(f"commit {record['git']['commit'][:10]}{changes}")
+    return " · ".join(facts)
