@@ -1,6 +1,5 @@
 """Metric learning: embeddings in which the rows of one identity lie close together."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -11,10 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
-from streamrun.data.cells import tidy_cells
-from streamrun.graph import MISSING, UNKNOWN, Column, Count, Gathered, Loss, Mistake, Port
+from streamrun.graph import MISSING, UNKNOWN, Count, Gathered, Loss, Port
 
-__all__ = ["Identities", "RankK", "RetrievalMAP", "Triplet"]
+__all__ = ["RankK", "RetrievalMAP", "Triplet"]
 
 Embeddings = Annotated[Tensor, Port("float", "width")]
 Identity = Annotated[Tensor, Port("int", "")]
@@ -22,19 +20,6 @@ Flags = Annotated[Tensor, Port("bool", "")]
 Distance = Literal["euclidean", "cosine"]
 
 PAIRS_AT_ONCE = 2**22
-
-
-class Identities:
-    """A number for each label, equal only where the labels are. Unlike `labels`, it needs none to occur in training."""
-
-    def encode(self, column: Column) -> np.ndarray:
-        if column.shape:
-            raise Mistake(f"needs one label for each row, and '{column.name}' holds several.")
-        coded = tidy_cells(column.text()).dictionary_encode()
-        digests = (hashlib.blake2b(label.encode(), digest_size=8).digest() for label in coded.dictionary.to_pylist())
-        ids = [int.from_bytes(digest) >> 1 for digest in digests]
-        column.note(coded.null_count, "missing, and left out of losses and metrics")
-        return np.array([*ids, MISSING], np.int64)[coded.indices.fill_null(len(ids)).to_numpy()]
 
 
 def _placed(embeddings: Tensor, distance: Distance) -> Tensor:

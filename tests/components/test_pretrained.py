@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from streamrun.components.models import hub
+from streamrun.components import hub
 from streamrun.errors import Mistake
 from streamrun.rundir import checkpoints
 from tests.support import ROOT

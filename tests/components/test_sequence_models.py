@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import BaseTorchFunctionMode
 
-from streamrun.components.models.decoder import Decoder, Generate
+from streamrun.components.models.decoder import Decoder
 from streamrun.components.models.embedding import Spelling
+from streamrun.components.models.generate import Generate
 from streamrun.components.models.layers import Dropout
 from streamrun.components.models.pooling import Pool
 from streamrun.components.models.recurrent import RNN

@@ -1,183 +1,20 @@
-"""Pretrained encoders of text and images, and the preprocessing that each was trained with."""
+"""A pretrained model of text or images, without its head."""
 
 import inspect
 import json
 import math
-from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from streamrun.components.models import hub
+from streamrun.components import hub
 from streamrun.components.models.pooling import Pool
-from streamrun.data.image_column import File, ImageFiles, arrays_of, holds_arrays
-from streamrun.errors import import_extra
-from streamrun.graph import Column, Count, FilePath, Mistake, Padded, Port, Ragged, Spec
+from streamrun.graph import Mistake, Padded, Port, Spec
 
-__all__ = ["Pretrained", "PretrainedPixels", "PretrainedTokens"]
+__all__ = ["Pretrained"]
 
 _GROUP = 6
-_SENTENCE_STEPS = {"Transformer", "Pooling", "Normalize"}
-_POOLING = {"mean_tokens": "mean", "cls_token": "first", "cls": "first", "max_tokens": "max", "lasttoken": "last"}
-
-
-class _Preprocessing:
-    """Fitting takes nothing from the rows. It copies what the model's files say, so that a run opens without them."""
-
-    refit = True
-
-    def __init__(self, model: str, revision: str | None) -> None:
-        self.model, self.revision = model, revision
-        self.fitted: dict[str, Any]
-
-    def describe(self, spec: Spec) -> Spec:
-        return spec.but(prepared_for=json.dumps(self.fitted["recipe"]))
-
-
-class PretrainedTokens(_Preprocessing):
-    """Text as the tokens of a pretrained model, for `pretrained`.
-
-    model: A name on the Hugging Face hub, or a folder.
-    revision: A branch, tag or commit on the hub.
-    max_length: Longer texts are cut, and counted in the log. By default the most that the model takes.
-    """
-
-    def __init__(self, *, model: hub.ModelName, revision: str | None = None, max_length: Count | None = None) -> None:
-        super().__init__(model, revision)
-        self.max_length = max_length
-
-    def fit(self, column: Column) -> dict[str, Any]:
-        folder = hub.fetch(self.model, self.revision)
-        if not any(folder.glob("tokenizer*.json")) and not any(folder.glob("vocab.*")):
-            raise Mistake(f"{self.model} has no tokenizer. For a model of images, use pretrained_pixels.")
-        recipe = hub.recipe(self.model, folder, "text_config")
-        with hub.library() as transformers:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        config = recipe["config"]
-        positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**16
-        most = min(tokenizer.model_max_length, positions)
-        if self.max_length and not tokenizer.num_special_tokens_to_add() < self.max_length <= most:
-            raise Mistake(f"'max_length' should be from {tokenizer.num_special_tokens_to_add() + 1} to {most:,}.")
-        usual = hub.read_json(folder / "sentence_bert_config.json", {})
-        recipe |= {"max_length": self.max_length or min(most, usual.get("max_seq_length") or most)}
-        return {
-            "recipe": recipe | _sentence_pooling(folder),
-            "tokenizer": tokenizer.backend_tokenizer.to_str(),
-            "lowercase": usual.get("do_lower_case", False),
-        }
-
-    def encode(self, column: Column) -> Ragged:
-        if column.shape:
-            raise Mistake(f"needs a text in each cell, and column '{column.name}' holds lists.")
-        texts = column.text().fill_null("").to_pylist()
-        encoded = self._tokenizer.encode_batch_fast([t.lower() for t in texts] if self.fitted["lowercase"] else texts)
-        column.note(sum(bool(one.overflowing) for one in encoded), f"cut to {self._longest} tokens")
-        ids = np.fromiter((token for one in encoded for token in one.ids), np.int64)
-        return Ragged(ids, np.array([len(one) for one in encoded], np.int64))
-
-    @property
-    def _longest(self) -> int:
-        return int(self.fitted["recipe"]["max_length"])
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        tokenizer = import_extra("tokenizers", "pretrained").Tokenizer.from_str(self.fitted["tokenizer"])
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(self._longest)
-        return tokenizer
-
-
-def _sentence_pooling(folder: Path) -> dict[str, Any]:
-    """How a sentence-transformers model makes one vector. None stands for a way that is not supported."""
-    steps = {step["type"].rpartition(".")[2]: step["path"] for step in hub.read_json(folder / "modules.json", [])}
-    modes = ["mean"]
-    if "Pooling" in steps:
-        config = hub.read_json(folder / steps["Pooling"] / "config.json", {})
-        switches = [key.removeprefix("pooling_mode_") for key in config if "pooling_mode_" in key and config[key]]
-        modes = [_POOLING.get(mode, mode) for mode in switches or [str(config.get("pooling_mode"))]]
-    known = len(modes) == 1 and modes[0] in _POOLING.values() and steps.keys() <= _SENTENCE_STEPS
-    return {"pooling": modes[0] if known else None, "normalize": "Normalize" in steps}
-
-
-class PretrainedPixels(_Preprocessing):
-    """Images resized and cropped as a pretrained model expects, for `pretrained`. They lie between 0 and 1.
-
-    model: A name on the Hugging Face hub, or a folder.
-    revision: A branch, tag or commit on the hub.
-    template: Makes a path of the cell, as in `images/{}.png`.
-    folder: Where paths start. By default the folder of the file that holds the cell.
-    """
-
-    adjustable = ("template", "folder")
-    costly = True
-
-    def __init__(
-        self,
-        *,
-        model: hub.ModelName,
-        revision: str | None = None,
-        template: str | None = None,
-        folder: FilePath | None = None,
-    ) -> None:
-        super().__init__(model, revision)
-        self.images = ImageFiles(template, folder)
-
-    def files(self, column: Column) -> list[str]:
-        return self.images.paths(column)
-
-    def fit(self, column: Column) -> dict[str, Any]:
-        folder = hub.fetch(self.model, self.revision)
-        if not any(folder.glob("*processor_config.json")):
-            raise Mistake(f"{self.model} has no preprocessor_config.json. For a model of text, use pretrained_tokens.")
-        recipe = hub.recipe(self.model, folder, "vision_config")
-        with hub.library() as transformers:
-            found = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-        # Processors scale in several ways. What becomes of black and white tells which.
-        black, white = (_processed(found, np.full((3, 64, 64), value, np.uint8)) for value in (0, 255))
-        low, high = (x[:, x.shape[1] // 2, x.shape[2] // 2].astype(float) for x in (black, white))
-        if black.shape != _processed(found, np.zeros((3, 64, 96), np.uint8)).shape:
-            raise Mistake(f"{self.model} takes images of many sizes, and a batch needs one.")
-        recipe |= {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
-        return {"recipe": recipe, "processor": type(found).__name__, "settings": json.loads(found.to_json_string())}
-
-    def encode(self, column: Column) -> np.ndarray:
-        from streamrun.data import pictures
-
-        processor = self._processor
-        mean, std = (np.array(self.fitted["recipe"][key], np.float32)[:, None, None] * 255 for key in ("mean", "std"))
-
-        def prepared(pixels: np.ndarray) -> np.ndarray:
-            """Back to bytes, which are small to store and right to augment. `pretrained` scales them again."""
-            return (_processed(processor, pixels) * std + mean).round().clip(0, 255).astype(np.uint8)
-
-        def decoded(file: File) -> np.ndarray:
-            return prepared(pictures.channels_first(pictures.decode(file, "RGB")))
-
-        if not len(column):  # a mask left none
-            return prepared(np.zeros((3, 64, 64), np.uint8))[None][:0]
-        if not holds_arrays(column):
-            return self.images.pixels(decoded, column)
-        pixels = arrays_of(column)
-        pixels = (pixels * 255).round() if pixels.dtype.kind in "fb" else pixels
-        if pixels.shape[1] not in pictures.MODES or pixels.min() < 0 or pixels.max() > 255:
-            message = "should hold arrays of 1, 3 or 4 channels: whole numbers from 0 to 255, or floats from 0 to 1."
-            raise column.mistake(0, message)
-        return np.stack([prepared(pictures.in_mode(one.astype(np.uint8), "RGB")) for one in pixels])
-
-    def expand(self, stored: Tensor) -> Tensor:
-        return stored.float().div_(255)
-
-    @cached_property
-    def _processor(self) -> Any:
-        with hub.library() as transformers:
-            return getattr(transformers, self.fitted["processor"]).from_dict(self.fitted["settings"])
-
-
-def _processed(processor: Any, pixels: np.ndarray) -> np.ndarray:
-    return np.asarray(processor(pixels, input_data_format="channels_first")["pixel_values"][0])
 
 
 class Pretrained(nn.Module):
