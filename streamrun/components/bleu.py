@@ -37,11 +37,13 @@ class BLEU(nn.Module):
             raise Mistake("its first input should be text, as 'generate' writes it.")
         if not references or any(reference.spacing != "bytes" for reference in references):
             raise Mistake("needs each reference exactly as it is written: {type: tokens, inputs: ..., unit: bytes}.")
-        self.specs = [(pa.array(spec.vocabulary), spec.spacing) for spec in (text, *references)]
+        specs = [text, *references]
+        self.vocabularies = [pa.array(spec.vocabulary) for spec in specs]
+        self.spacings = [spec.spacing for spec in specs]
         self.metric = import_extra("sacrebleu", "bleu").BLEU(lowercase=lowercase, tokenize=tokenize, force=True)
 
     def forward(self, text: Tokens, references: list[Tokens]) -> Gathered:
-        return Gathered(tuple(_texts(ids, *spec) for ids, spec in zip([text, *references], self.specs, strict=True)))
+        return Gathered(tuple(map(_texts, [text, *references], self.vocabularies, self.spacings)))
 
     def finish(self, texts: list[str], *references: list[str]) -> float | None:
         rows = [row for row, given in enumerate(zip(*references, strict=True)) if any(given)]

@@ -23,12 +23,14 @@ class Decode(nn.Module):
             raise Mistake("'join' needs a sequence of words, characters or bytes from 'tokens'.")
         self.spacing, self.join = x.spacing, join
         self.vocabulary, self.from_scores = x.vocabulary, x.element == "float"
-        self.axis = -1 if x.width == len(x.vocabulary) and len(x.item_shape) < 3 else 1 + x.is_sequence
-        is_binary = self.from_scores and x.item_shape == (1,) and len(x.vocabulary) == 2
-        self.threshold = 0.5 * x.is_probability if is_binary else None
+        classes_come_last = x.width == len(x.vocabulary) and len(x.item_shape) < 3
+        first_item_axis = 2 if x.is_sequence else 1
+        self.axis = -1 if classes_come_last else first_item_axis
+        self.is_binary = self.from_scores and x.item_shape == (1,) and len(x.vocabulary) == 2
+        self.threshold = 0.5 if x.is_probability else 0.0
 
     def forward(self, x: Annotated[Tensor, Port("float|int")]) -> Ids:
-        if self.threshold is not None:
+        if self.is_binary:
             return (x[..., 0] > self.threshold).long()
         return x.argmax(self.axis) if self.from_scores else x
 

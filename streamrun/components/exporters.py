@@ -35,7 +35,8 @@ class Export:
         sep_line: bool = False,
         guard_formulas: bool = True,
     ) -> None:
-        self.splits, self.filename = splits, filename or f"{{name}}.{{split}}.{format or 'csv'}"
+        self.splits = splits
+        self.filename = filename or "{name}.{split}." + (format or "csv")
         kind = writers.format_of(self.filename)
         if format not in (None, kind):
             raise Mistake(f"'format' is {format}, and 'filename' says {kind}.")
@@ -45,9 +46,9 @@ class Export:
             )
         if separator in ('"', "\n", "\r"):
             raise Mistake("a quote or a line break cannot be the separator.")
-        self.dialect = writers.Dialect(
-            "\t" if separator in ("tab", "\\t") else separator, header, sep_line, guard_formulas
-        )
+        if separator in ("tab", "\\t"):
+            separator = "\t"
+        self.dialect = writers.Dialect(separator, header, sep_line, guard_formulas)
         if kind not in ("csv", "tsv") and self.dialect != writers.Dialect():
             raise Mistake(f"separator, header, sep_line and guard_formulas have no effect on {kind}.")
 
@@ -76,7 +77,8 @@ class View:
             for row in batch.slice(0, left).to_pylist():
                 cells = ", ".join(f"{name} = {self._cut(_short(value))}" for name, value in row.items())
                 streams.say(f"{streams.name} ({streams.split}): {cells}")
-            if (left := left - len(batch)) <= 0:
+            left -= len(batch)
+            if left <= 0:
                 break
 
     def _cut(self, text: str) -> str:

@@ -13,9 +13,9 @@ from streamrun.config.tree import Text
 from streamrun.config.values import resolve_path
 from streamrun.errors import Mistake, import_extra
 
-_WANTED = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+_DOWNLOADED_FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
 # A model's config can name code to fetch and run, or another file of weights. Its labels belong to a head.
-_LEFT_OUT = ("auto_map", "implementation", "quantization_config", "transformers_weights", "id2label", "label2id")
+_UNWANTED_KEYS = ("auto_map", "implementation", "quantization_config", "transformers_weights", "id2label", "label2id")
 
 
 def _name_or_folder(value: Any) -> Any:
@@ -31,35 +31,43 @@ def library() -> Iterator[Any]:
     """transformers, without its reports on weights that are not used."""
     transformers = import_extra("transformers", "pretrained")
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield transformers
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
 
 
 def fetch(name: str, revision: str | None) -> Path:
     """The folder that holds a model."""
-    if os.path.isabs(name):
-        if not (folder := Path(name)).is_dir():
-            raise Mistake(f"there is no folder {name}")
-        if revision:
-            raise Mistake("'revision' has no effect on a folder.")
-    else:
-        hub, utils = (import_extra(module, "pretrained") for module in ("huggingface_hub", "huggingface_hub.utils"))
-        try:
-            with nullcontext() if os.isatty(2) else utils.disable_progress_bars():
-                folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=_WANTED))
-        except Exception as error:  # the client raises its own kinds, and those of its HTTP library
-            reason = str(error).strip().partition("\n")[0]
-            raise Mistake(f"'{name}' is no folder, and cannot be fetched from the hub: {reason}") from None
+    folder = _local_folder(name, revision) if os.path.isabs(name) else _download(name, revision)
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise Mistake(f"{name} needs config.json and model.safetensors. A pickle, such as a .bin file, is never read.")
     return folder
+
+
+def _local_folder(name: str, revision: str | None) -> Path:
+    if not Path(name).is_dir():
+        raise Mistake(f"there is no folder {name}")
+    if revision:
+        raise Mistake("'revision' has no effect on a folder.")
+    return Path(name)
+
+
+def _download(name: str, revision: str | None) -> Path:
+    hub = import_extra("huggingface_hub", "pretrained")
+    utils = import_extra("huggingface_hub.utils", "pretrained")
+    try:
+        with nullcontext() if os.isatty(2) else utils.disable_progress_bars():
+            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED_FILES))
+    except Exception as error:  # the client raises its own kinds, and those of its HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise Mistake(f"'{name}' is no folder, and cannot be fetched from the hub: {reason}") from None
 
 
 def read_json(file: Path, default: Any) -> Any:
@@ -67,7 +75,7 @@ def read_json(file: Path, default: Any) -> Any:
 
 
 def recipe(name: str, folder: Path, part: str) -> dict[str, Any]:
-    """All that building the model takes. `part` picks one tower of a model such as CLIP."""
+    """The name, revision and config that the model is built from. `part` picks one tower of a model such as CLIP."""
     config = _cleaned(read_json(folder / "config.json", {}))
     with library() as transformers:
         if config.get("model_type") not in transformers.CONFIG_MAPPING:
@@ -78,5 +86,5 @@ def recipe(name: str, folder: Path, part: str) -> dict[str, Any]:
 
 
 def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not (key.startswith("_") or key.endswith(_LEFT_OUT))}
+    kept = {key: value for key, value in config.items() if not (key.startswith("_") or key.endswith(_UNWANTED_KEYS))}
     return {key: _cleaned(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -31,7 +31,7 @@ class CrossEntropy(nn.Module):
     """The negative log-probability of the right class, from unnormalised scores: for rows, steps or pixels.
 
     class_weights: By class name, or a list in class order. The loss is then a weighted mean.
-    smoothing: The share of the target that is spread over all classes.
+    smoothing: Label smoothing: the share of the target that is spread over all classes.
     hardest: Counts only this share of each batch's items, those with the highest loss. It then depends on the batch.
     """
 
@@ -51,13 +51,15 @@ class CrossEntropy(nn.Module):
         self.check_scores(logits)
         names = target.vocabulary or tuple(map(str, range(logits.item_shape[0])))
         if isinstance(class_weights, dict):
-            for name in class_weights.keys() - set(names):
-                raise Mistake(f"'class_weights' names '{name}', which is not a class.{suggest(name, names)}")
+            for name in class_weights:
+                if name not in names:
+                    raise Mistake(f"'class_weights' names '{name}', which is not a class.{suggest(name, names)}")
             class_weights = [class_weights.get(name, 1.0) for name in names]
         if class_weights and len(class_weights) != len(names):
             raise Mistake(f"'class_weights' has {len(class_weights)} values for {len(names)} classes.")
         self.register_buffer("weights", torch.tensor(class_weights) if class_weights else None, persistent=False)
-        self.smoothing, self.hardest, self.compares_rows = smoothing, hardest, hardest < 1
+        self.smoothing, self.hardest = smoothing, hardest
+        self.compares_rows = hardest < 1
 
     def check_scores(self, logits: Spec) -> None:
         logits.require_scores()
@@ -67,15 +69,17 @@ class CrossEntropy(nn.Module):
 
     def forward(self, logits: Logits, target: Classes) -> Loss:
         scores, ids = class_rows(logits, target)
-        scores, ids, weights = self.log_probabilities(scores), ids.clamp(min=UNKNOWN), self.weights
+        scores = self.log_probabilities(scores)
+        ids = ids.clamp(min=UNKNOWN)  # so that one `ignore_index` covers missing labels too
+        weights = self.weights
         counted = ids >= 0
         counts = counted if weights is None else weights[ids] * counted
         if not self.smoothing and not self.compares_rows:
             return Loss(nll_loss(scores, ids, weights, ignore_index=UNKNOWN, reduction="sum"), counts.sum())
         losses = nll_loss(scores, ids, weights, ignore_index=UNKNOWN, reduction="none")
         if self.smoothing:
-            spread = (scores if weights is None else scores * weights).mean(1)
-            losses = (1 - self.smoothing) * losses - self.smoothing * torch.where(counted, spread, 0.0)
+            weighted = scores if weights is None else scores * weights
+            losses = (1 - self.smoothing) * losses - self.smoothing * torch.where(counted, weighted.mean(1), 0.0)
         if self.compares_rows:
             # Ranks, and not a top-k, since k is known only on the device.
             ranks = losses.detach().masked_fill(~counted, -math.inf).argsort(descending=True, stable=True).argsort()
@@ -103,10 +107,8 @@ class BinaryCrossEntropy(Classification):
 
     The target is two classes for one score, a 0 or 1 for each score, or a list of labels for each row.
 
-    positive_weight: What a yes weighs against a no.
+    positive_weight: The weight of a positive target, where a negative one has 1.
     """
-
-    positive_weight: Tensor
 
     def __init__(self, logits: Spec, target: Spec, *, positive_weight: Positive = 1.0) -> None:
         super().__init__(logits, target)
@@ -114,11 +116,13 @@ class BinaryCrossEntropy(Classification):
         logits.require_scores()
         if not (self.binary or self.multi_label):
             raise Mistake("takes one score for two classes, so give the model 'size: 1', or use cross_entropy.")
-        self.register_buffer("positive_weight", torch.tensor(positive_weight), persistent=False)
+        self.positive_weight = nn.Buffer(torch.tensor(positive_weight), persistent=False)
 
     def forward(self, logits: Prediction, target: Truth) -> Loss:
         scores, truth = self.scores(logits, target)
-        scores, counted = scores[:, 1] if self.binary else scores, truth >= 0
+        if self.binary:
+            scores = scores[:, 1]
+        counted = truth >= 0
         losses = binary_cross_entropy_with_logits(
             scores.float(), truth.clamp(min=0).float(), pos_weight=self.positive_weight, reduction="none"
         )
@@ -128,7 +132,7 @@ class BinaryCrossEntropy(Classification):
 class MSE(Regression):
     """The mean squared error. It trains on standardised values, and is reported in the target's own units."""
 
-    power = 2  # of the units
+    power = 2  # the loss is in the target's units to this power
 
     def cost(self, errors: Tensor) -> Tensor:
         return errors.square()
@@ -156,12 +160,12 @@ class Huber(MSE):
     delta: In the target's own units. By default its standard deviation, or 1 where it is not standardised.
     """
 
-    delta: Tensor
-
     def __init__(self, estimate: Spec, target: Spec, *, delta: Positive | None = None) -> None:
         super().__init__(estimate, target)
-        self.register_buffer("delta", (delta / self.std).float() if delta else torch.ones(1), persistent=False)
+        standardised = (delta / self.std).float() if delta else torch.ones(1)
+        self.delta = nn.Buffer(standardised, persistent=False)
 
     def cost(self, errors: Tensor) -> Tensor:
-        within = torch.minimum(size := errors.abs(), self.delta)
+        size = errors.abs()
+        within = torch.minimum(size, self.delta)
         return within * (size - within / 2)

@@ -21,13 +21,12 @@ class Mask(nn.Module):
     values: True where the cell, the label or the class with the highest score is one of these.
     at_least: True where the number, in its own units, is this or more.
     below: True where the number is less than this.
-    invert: True where the value is there and the rest does not hold. Alone, it turns another mask round.
+    invert: Negates the test, though a missing value stays false. Alone, it inverts another mask.
     lookalikes: For cells that differ from one of the `values` only in letter case or a final period. Unless this is
       set, two such spellings in the training rows are an error.
     """
 
     fitted: list[str]
-    wanted: Tensor
 
     def __init__(
         self,
@@ -41,10 +40,12 @@ class Mask(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.values, self.invert, self.lookalikes = x, values, invert, lookalikes
-        self.low, self.high = -math.inf if at_least is None else at_least, math.inf if below is None else below
+        self.low = -math.inf if at_least is None else at_least
+        self.high = math.inf if below is None else below
         self.bounded = at_least is not None or below is not None
         self.from_scores = x.element == "float" and x.vocabulary is not None and x.shape == (x.size,)
-        if bool(values) + self.bounded + (x.element == "bool" and not values) != 1:
+        takes_mask = x.element == "bool" and not values
+        if [bool(values), self.bounded, takes_mask].count(True) != 1:
             raise Mistake("needs either 'values', or a range with 'at_least' and 'below'. A mask needs neither.")
         if lookalikes and (not values or x.vocabulary is not None):
             raise Mistake("'lookalikes' has no effect without 'values' and a column to find them in.")
@@ -55,20 +56,24 @@ class Mask(nn.Module):
         if x.vocabulary is not None:
             if not values:
                 raise Mistake("its input holds classes. Name some with 'values'.")
-            for value in (value for value in values if value not in x.vocabulary):
-                raise _absent(value, "a class of its input", x.vocabulary)
+            for value in values:
+                if value not in x.vocabulary:
+                    raise _absent(value, "a class of its input", x.vocabulary)
         wanted = [name in (values or ()) for name in x.vocabulary or ()]
-        self.register_buffer("wanted", torch.tensor([*wanted, False]), persistent=False)
+        self.wanted = nn.Buffer(torch.tensor([*wanted, False]), persistent=False)  # UNKNOWN indexes the last
 
     def fit(self, x: Column) -> list[str]:
         """The training rows' spellings of the values, and of their lookalikes. For a range, a decimal comma."""
         if self.bounded:
-            return [","] * x.has_decimal_commas
+            return [","] if x.has_decimal_commas else []
         if not self.values:
             return ["true"]
-        counts, sought = {text: count for text, count in x.counts().items() if text}, set(map(loose, self.values))
-        found = list(merged({text: counts[text] for text in counts if loose(text) in sought}, self.lookalikes, x.name))
-        for value, index in zip(self.values, Lookup(found, self.lookalikes, {}).of(self.values), strict=True):
+        counts = {text: count for text, count in x.counts().items() if text}
+        sought = {loose(value) for value in self.values}
+        similar = {text: count for text, count in counts.items() if loose(text) in sought}
+        found = list(merged(similar, self.lookalikes, x.name))
+        ids = Lookup(found, self.lookalikes, {}).of(self.values)
+        for value, index in zip(self.values, ids, strict=True):
             if index < 0:
                 raise _absent(value, f"in the training rows of '{x.name}'", list(counts))
         return found
@@ -76,10 +81,13 @@ class Mask(nn.Module):
     def encode(self, x: Column) -> np.ndarray:
         if self.bounded:
             numbers = x.numbers(trained_on_commas=bool(self.fitted)).reshape(-1)
-            present, holds = ~np.isnan(numbers), (numbers >= self.low) & (numbers < self.high)
+            present = ~np.isnan(numbers)
+            holds = (numbers >= self.low) & (numbers < self.high)
         else:
-            ids = (lookup := Lookup(self.fitted, self.lookalikes, {}))(x)
-            present, holds = ids != MISSING, np.isin(ids, lookup.of(self.values or self.fitted))
+            lookup = Lookup(self.fitted, self.lookalikes, {})
+            ids = lookup(x)
+            present = ids != MISSING
+            holds = np.isin(ids, lookup.of(self.values or self.fitted))
         x.note((~present).sum(), "missing, and false in a mask")
         return present & (holds != self.invert)
 
@@ -88,7 +96,8 @@ class Mask(nn.Module):
         if self.bounded:
             if scale := self.spec.scale:
                 x = x.float() * scale.std[0] + scale.mean[0]
-            return (x == x) & (((x >= self.low) & (x < self.high)) != self.invert)
+            holds = (x >= self.low) & (x < self.high)
+            return ~x.isnan() & (holds != self.invert)
         if not self.values:
             return x != self.invert
         if self.spec.vocabulary is None:

@@ -1,6 +1,6 @@
 """Metrics on classes, exact over a whole split."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 import torch
@@ -47,8 +47,8 @@ class Accuracy(Classification):
         return Score(right.sum(), (truth != MISSING).sum())
 
 
-def _ratio(above: Tensor, below: Tensor) -> Tensor:
-    return (above / below).nan_to_num(0.0)
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return (numerator / denominator).nan_to_num(0.0)
 
 
 class Precision(Classification):
@@ -70,10 +70,11 @@ class Precision(Classification):
         super().__init__(prediction, target)
         if positive is not None and positive not in self.names:
             raise Mistake(f"'positive' names '{positive}', which is not a class.{suggest(positive, self.names)}")
-        self.average, self.positive = average, None if positive is None else self.names.index(positive)
+        self.average = average
+        self.positive = None if positive is None else self.names.index(positive)
 
     @staticmethod
-    def of(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+    def from_counts(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
         return _ratio(right, predicted)
 
     def forward(self, prediction: Prediction, target: Truth) -> Score:
@@ -89,19 +90,24 @@ class Precision(Classification):
         return Score(sums, counted.sum())
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
-        each, actual = self.of(*total), total[2]
+        right, predicted, actual = total
+        per_class = self.from_counts(right, predicted, actual)
         if self.positive is not None:
-            return each[self.positive]
-        if self.average == "macro":
-            return (each if self.multi_label else each[total.sum(0) > 0]).mean()
-        return self.of(*total.sum(1)) if self.average == "micro" else _ratio((each * actual).sum(), actual.sum())
+            return per_class[self.positive]
+        if self.average == "micro":
+            return self.from_counts(right.sum(), predicted.sum(), actual.sum())
+        if self.average == "weighted":
+            return _ratio((per_class * actual).sum(), actual.sum())
+        if self.multi_label:
+            return per_class.mean()
+        return per_class[predicted + actual > 0].mean()
 
 
 class Recall(Precision):
     """The share of a class's rows that are found. The parameters are those of `precision`."""
 
     @staticmethod
-    def of(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+    def from_counts(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
         return _ratio(right, actual)
 
 
@@ -109,7 +115,7 @@ class F1(Precision):
     """The harmonic mean of precision and recall. The parameters are those of `precision`."""
 
     @staticmethod
-    def of(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+    def from_counts(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
         return _ratio(2 * right, predicted + actual)
 
 
@@ -117,7 +123,7 @@ class IOU(Precision):
     """Intersection over union, or the Jaccard score, as for pixels. The parameters are those of `precision`."""
 
     @staticmethod
-    def of(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
+    def from_counts(right: Tensor, predicted: Tensor, actual: Tensor) -> Tensor:
         return _ratio(right, predicted + actual - right)
 
 
@@ -134,21 +140,33 @@ class Confusion(Classification):
 
     def forward(self, prediction: Prediction, target: Truth) -> Score:
         chosen, truth = self.choices(prediction, target)
-        counted, side = (truth != MISSING).long(), self.classes + 1
+        counted = (truth != MISSING).long()
+        side = self.classes + 1  # the last row and column are for unknown classes
         cells = truth.masked_fill(truth < 0, self.classes) * side + chosen
-        return Score(counted.new_zeros(side * side).scatter_add_(0, cells, counted).view(side, side), counted.sum())
+        matrix = counted.new_zeros(side * side).scatter_add_(0, cells, counted).view(side, side)
+        return Score(matrix, counted.sum())
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
         return 1 - total.diagonal()[:-1].sum() / count
 
     def tables(self, total: Tensor, count: Tensor) -> dict[str, pa.Table]:
-        names = [*self.names, *["(unknown)"] * bool(total[-1].sum() + total[:, -1].sum())]
-        total = total[: len(names), : len(names)]
-        sums = total.diagonal() * (torch.arange(len(names)) < self.classes), total.sum(0), total.sum(1)
-        each = {kind.__name__.lower(): kind.of(*sums).numpy() for kind in (Precision, Recall, F1)}
+        names = list(self.names)
+        if total[-1].any() or total[:, -1].any():
+            names.append("(unknown)")
+        matrix = total[: len(names), : len(names)]
+        right = matrix.diagonal().clone()
+        right[self.classes :] = 0  # an unknown class is never predicted rightly
+        predicted, actual = matrix.sum(0), matrix.sum(1)
+        classes = {
+            "class": names,
+            "precision": Precision.from_counts(right, predicted, actual).numpy(),
+            "recall": Recall.from_counts(right, predicted, actual).numpy(),
+            "f1": F1.from_counts(right, predicted, actual).numpy(),
+            "rows": actual.long().numpy(),
+        }
         return {
-            "matrix": pa.table([names, *total.long().t().tolist()], names=["actual", *names]),
-            "classes": pa.table({"class": names, **each, "rows": sums[2].long().numpy()}),
+            "matrix": pa.table([names, *matrix.long().t().tolist()], names=["actual", *names]),
+            "classes": pa.table(classes),
         }
 
 
@@ -165,24 +183,32 @@ class AUROC(Classification):
     def forward(self, prediction: Prediction, target: Truth) -> Gathered:
         return Gathered(self.scores(prediction, target))
 
-    def finish(self, scores: Tensor, truth: Tensor) -> Any:
+    def finish(self, scores: Tensor, truth: Tensor) -> float | None:
         if not self.multi_label:
             scores = scores.double().log_softmax(1)
+        has_two_classes = self.classes == 2 and not self.multi_label
+        classes = [1] if has_two_classes else range(self.classes)
         areas = []
-        for index in [1] if self.classes == 2 and not self.multi_label else range(self.classes):
-            own = truth[:, index] if self.multi_label else truth
-            column, right = scores[own != MISSING, index], own[own != MISSING]
-            right = right > 0.5 if self.multi_label else right == index
-            if right.any() and not right.all():
-                # The chance that a right item scores above a wrong one, with ties as a half.
-                wrong = column[~right].sort().values
-                below = sum(torch.searchsorted(wrong, column[right], side=side).sum() for side in ("left", "right"))
-                areas.append(int(below) / (2 * len(wrong) * int(right.sum())))
+        for index in classes:
+            labels = truth[:, index] if self.multi_label else truth
+            present = labels != MISSING
+            is_positive = labels[present] > 0.5 if self.multi_label else labels[present] == index
+            if is_positive.any() and not is_positive.all():
+                class_scores = scores[present, index]
+                areas.append(_area_under_roc(class_scores[is_positive], class_scores[~is_positive]))
         return sum(areas) / len(areas) if areas else None
 
 
+def _area_under_roc(positives: Tensor, negatives: Tensor) -> float:
+    """The chance that a positive item scores above a negative one, with ties as a half."""
+    negatives = negatives.sort().values
+    below = torch.searchsorted(negatives, positives, side="left").sum()
+    below_or_tied = torch.searchsorted(negatives, positives, side="right").sum()
+    return int(below + below_or_tied) / (2 * len(negatives) * len(positives))
+
+
 class Perplexity(nn.Module):
-    """e to the mean cross-entropy of the items."""
+    """The exponential of the items' mean cross-entropy."""
 
     higher_is_better = False
 

@@ -42,7 +42,8 @@ class R2(Regression):
         return Score(torch.stack([errors.double().square(), targets, targets.square()]).sum(1), present.sum(0))
 
     def finish(self, total: Tensor, count: Tensor) -> Tensor:
-        missed, sums, squares = total
+        squared_error, sums, squares = total
         variation = squares - sums**2 / count
         constant = variation <= 1e-12 * squares
-        return torch.where(constant, (missed == 0).double(), 1 - missed / variation)[count > 0].mean()
+        per_column = torch.where(constant, (squared_error == 0).double(), 1 - squared_error / variation)
+        return per_column[count > 0].mean()

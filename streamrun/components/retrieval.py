@@ -22,20 +22,20 @@ Distance = Literal["euclidean", "cosine"]
 PAIRS_AT_ONCE = 2**22
 
 
-def _placed(embeddings: Tensor, distance: Distance) -> Tensor:
+def _as_points(embeddings: Tensor, distance: Distance) -> Tensor:
     """Points whose Euclidean distances rank as `distance` does. Centring them keeps the squares precise."""
     points = normalize(embeddings.float(), dim=1) if distance == "cosine" else embeddings.float()
     return points - points.detach().mean(0)
 
 
 class Triplet(nn.Module):
-    """The batch-hard triplet loss: for each row, its farthest positive less its nearest negative, plus a margin.
+    """The batch-hard triplet loss: the distance to the farthest positive minus that to the nearest negative.
 
-    It compares the rows of a batch, so its value depends on the batch. Rows without both count for nothing:
-    `training.rows_per_class` gives every row some.
+    It compares the rows of a batch, so its value depends on the batch. A row that lacks a positive or a negative
+    is left out. `training.rows_per_class` gives every row both.
 
-    margin: Of the hinge, or `soft` for softplus in its place.
-    distance: `cosine` is 1 less the cosine.
+    margin: Added to that difference before the hinge. `soft` uses softplus in place of the hinge.
+    distance: `cosine` is 1 minus the cosine similarity.
     """
 
     compares_rows = True
@@ -48,16 +48,20 @@ class Triplet(nn.Module):
 
     def forward(self, embeddings: Embeddings, identity: Identity) -> Loss:
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
-            points = _placed(embeddings, self.distance)
-            apart = torch.addmm(points.square().sum(1), points, points.T, alpha=-2)
-            same, known = identity[:, None] == identity, identity >= 0
-            positive, negative = (same & known).fill_diagonal_(False), ~same & known
+            points = _as_points(embeddings, self.distance)
+            # Squared distances, but for a term that is the same along each row.
+            distances = torch.addmm(points.square().sum(1), points, points.T, alpha=-2)
+            same = identity[:, None] == identity
+            known = identity >= 0
+            positive = (same & known).fill_diagonal_(False)
+            negative = ~same & known
             counted = positive.any(1) & negative.any(1)
-            farthest = apart.masked_fill(~positive, -math.inf).argmax(1)
-            nearest = apart.masked_fill(~negative, math.inf).argmin(1)
+            farthest = distances.masked_fill(~positive, -math.inf).argmax(1)
+            nearest = distances.masked_fill(~negative, math.inf).argmin(1)
         # Only the chosen pairs are measured with gradients.
-        points = _placed(embeddings, self.distance)
-        far, near = (torch.linalg.vector_norm(points - points.index_select(0, i), dim=1) for i in (farthest, nearest))
+        points = _as_points(embeddings, self.distance)
+        far = torch.linalg.vector_norm(points - points.index_select(0, farthest), dim=1)
+        near = torch.linalg.vector_norm(points - points.index_select(0, nearest), dim=1)
         gap = (far.square() - near.square()) / 2 if self.distance == "cosine" else far - near
         losses = softplus(gap) if isinstance(self.margin, str) else (gap + self.margin).relu()
         return Loss((losses * counted).sum(), counted.sum())
@@ -73,21 +77,25 @@ class _Retrieval(nn.Module):
     def forward(
         self, embeddings: Embeddings, identity: Identity, query: Flags | None = None, camera: Identity | None = None
     ) -> Gathered:
-        everyone = torch.ones_like(identity, dtype=torch.bool)
-        asks, answers = (everyone, everyone) if query is None else (query, ~query)
+        if query is None:
+            is_query = in_gallery = torch.ones_like(identity, dtype=torch.bool)
+        else:
+            is_query, in_gallery = query, ~query
         cameras = torch.full_like(identity, MISSING) if camera is None else camera
-        return Gathered((embeddings.float(), identity, asks, answers, cameras))
+        return Gathered((embeddings.float(), identity, is_query, in_gallery, cameras))
 
     def finish(
-        self, embeddings: Tensor, identity: Tensor, asks: Tensor, answers: Tensor, cameras: Tensor
+        self, embeddings: Tensor, identity: Tensor, is_query: Tensor, in_gallery: Tensor, cameras: Tensor
     ) -> float | None:
         if not embeddings.isfinite().all():
             return math.nan
-        labelled = identity != MISSING
-        queries, gallery = (asks & (identity >= 0)).nonzero()[:, 0], (answers & labelled).nonzero()[:, 0]
-        total, count = 0.0, int((asks & (identity == UNKNOWN)).sum())
+        queries = (is_query & (identity >= 0)).nonzero()[:, 0]
+        gallery = (in_gallery & (identity != MISSING)).nonzero()[:, 0]
+        total = 0.0
+        count = int((is_query & (identity == UNKNOWN)).sum())  # these score 0
         for distances, matches in self._searches(embeddings, identity, cameras, queries, gallery):
-            total, count = total + float(self.scores(distances, matches).sum()), count + len(distances)
+            total += float(self.scores(distances, matches).sum())
+            count += len(distances)
         return total / count if count else None
 
     def scores(self, distances: Tensor, matches: Tensor) -> Tensor:
@@ -97,23 +105,29 @@ class _Retrieval(nn.Module):
         self, embeddings: Tensor, identity: Tensor, cameras: Tensor, queries: Tensor, gallery: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few queries at a time: a distance to each row of the gallery, and which of those rows match."""
-        points = _placed(embeddings, self.distance)
-        searched, identities, has_cameras = points[gallery], identity[gallery], (cameras >= 0).any()
-        squares = searched.square().sum(1)
-        for rows in queries.split(max(1, PAIRS_AT_ONCE // max(1, len(gallery)))):
-            same, hidden = identity[rows, None] == identities, rows[:, None] == gallery
+        points = _as_points(embeddings, self.distance)
+        gallery_points, gallery_identities = points[gallery], identity[gallery]
+        squares = gallery_points.square().sum(1)
+        has_cameras = (cameras >= 0).any()
+        queries_at_once = max(1, PAIRS_AT_ONCE // max(1, len(gallery)))
+        for rows in queries.split(queries_at_once):
+            matches = identity[rows, None] == gallery_identities
+            hidden = rows[:, None] == gallery
             if has_cameras:
-                hidden |= same & (cameras[rows, None] == cameras[gallery]) & (cameras[rows, None] >= 0)
-            distances = torch.addmm(squares, points[rows], searched.T, alpha=-2).masked_fill_(hidden, math.inf)
-            same &= ~hidden
-            if (answerable := same.any(1)).any():
-                yield (distances, same) if answerable.all() else (distances[answerable], same[answerable])
+                hidden |= matches & (cameras[rows, None] == cameras[gallery]) & (cameras[rows, None] >= 0)
+            distances = torch.addmm(squares, points[rows], gallery_points.T, alpha=-2).masked_fill_(hidden, math.inf)
+            matches &= ~hidden
+            has_match = matches.any(1)
+            if not has_match.all():
+                distances, matches = distances[has_match], matches[has_match]
+            if len(distances):
+                yield distances, matches
 
 
 class RetrievalMAP(_Retrieval):
     """Mean average precision: each row searches the split's other rows for its own identity.
 
-    With `query`, the rows where it is true search the rest. With `camera`, matches from the query's own are hidden.
+    With `query`, the rows where it is true search the rest. With `camera`, matches from the same camera are hidden.
     A query that has no match to find is left out.
     """
 
@@ -122,13 +136,17 @@ class RetrievalMAP(_Retrieval):
 
     def scores(self, distances: Tensor, matches: Tensor) -> Tensor:
         counts = matches.sum(1)
-        # NumPy sorts several times faster, since it keeps no indices.
-        everything, right = (
-            torch.from_numpy(np.sort(d.numpy())) for d in (distances, distances.where(matches, math.inf))
-        )
-        right = right[:, : int(counts.max())].contiguous()
-        found, ranks = (torch.searchsorted(ranked, right, right=True) for ranked in (right, everything))
-        return (found.double() / ranks * right.isfinite()).sum(1) / counts
+        all_distances = _sorted_rows(distances)
+        match_distances = _sorted_rows(distances.where(matches, math.inf))[:, : int(counts.max())].contiguous()
+        # The precision at each match: the share of matches among the rows that are at most as far away.
+        hits = torch.searchsorted(match_distances, match_distances, right=True)
+        ranks = torch.searchsorted(all_distances, match_distances, right=True)
+        return (hits.double() / ranks * match_distances.isfinite()).sum(1) / counts
+
+
+def _sorted_rows(values: Tensor) -> Tensor:
+    """NumPy sorts several times faster than torch, since it keeps no indices."""
+    return torch.from_numpy(np.sort(values.numpy()))
 
 
 class RankK(_Retrieval):

@@ -1,7 +1,7 @@
 """Components without weights that rearrange or combine tensors. An axis counts from 0 within a row, after any time."""
 
 import math
-import operator
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
@@ -12,13 +12,33 @@ from streamrun.graph import Floats, Mistake, OneOrMore, Padded, Port, Scale, Spe
 
 __all__ = ["Activation", "Concat", "Constant", "Flatten", "Reduce", "Reshape"]
 
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "min": torch.amin,
+    "max": torch.amax,
+    "argmin": torch.argmin,
+    "argmax": torch.argmax,
+}
 
-def _axis(axis: int, x: Spec) -> int:
-    """Counted from the end, it is the same in a batch and in a sequence."""
+
+def _from_end(axis: int, x: Spec) -> int:
+    """A row's axis as a negative number, which names the same axis in a batch and in a sequence."""
     rank = len(x.item_shape)
     if not -rank <= axis < rank:
-        raise Mistake(f"its input is {x}, which has no axis {axis}.{' Use pool for time.' * x.is_sequence}")
+        hint = " Use pool for time." if x.is_sequence else ""
+        raise Mistake(f"its input is {x}, which has no axis {axis}.{hint}")
     return axis % rank - rank
+
+
+def _can_hold(shape: list[int], size: int) -> bool:
+    """Whether so many elements can take this shape, in which one side may be -1."""
+    sides = [side for side in shape if side != -1]
+    if shape.count(-1) > 1 or any(side < 1 for side in sides):
+        return False
+    if -1 in shape:
+        return size % math.prod(sides) == 0
+    return size == math.prod(sides)
 
 
 class Reshape(nn.Module):
@@ -29,18 +49,14 @@ class Reshape(nn.Module):
 
     def __init__(self, x: Spec, *, shape: OneOrMore[int]) -> None:
         super().__init__()
-        self.kept, self.shape = 1 + x.is_sequence, shape
-        size, given = math.prod(x.item_shape), math.prod(side for side in shape if side != -1)
-        if (
-            min(shape, default=1) < -1
-            or shape.count(-1) > 1
-            or not given
-            or (size % given if -1 in shape else size != given)
-        ):
+        self.leading_axes = 2 if x.is_sequence else 1
+        self.shape = shape
+        size = math.prod(x.item_shape)
+        if not _can_hold(shape, size):
             raise Mistake(f"its input is {x}, whose {size:,} elements do not make {shape}.")
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[: self.kept], *self.shape)
+        return x.reshape(*x.shape[: self.leading_axes], *self.shape)
 
 
 class Flatten(Reshape):
@@ -51,7 +67,7 @@ class Flatten(Reshape):
 
 
 class Reduce(nn.Module):
-    """Folds axes away.
+    """Reduces one or more axes, as by their sum or their maximum.
 
     axis: One or several, from 0 within a row. `argmin` and `argmax` take one.
     keep: Leaves each as an axis of size 1.
@@ -66,28 +82,41 @@ class Reduce(nn.Module):
         keep: bool = False,
     ) -> None:
         super().__init__()
-        axes = [_axis(one, x) for one in axis]
-        if not axes or (mode.startswith("arg") and axes[1:]):
-            raise Mistake(f"{mode} takes one axis{'' if mode.startswith('arg') else ' or more'}.")
-        self.function = getattr(torch, f"a{mode}" if mode in ("min", "max") else mode)
-        self.axes, self.keep = axes if axes[1:] else axes[0], keep
+        axes = [_from_end(index, x) for index in axis]
+        if mode in ("argmin", "argmax") and len(axes) != 1:
+            raise Mistake(f"{mode} takes one axis.")
+        if not axes:
+            raise Mistake(f"{mode} takes one axis or more.")
+        self.function = _REDUCTIONS[mode]
+        self.axes = axes if len(axes) > 1 else axes[0]
+        self.keep = keep
 
     def forward(self, x: Floats) -> Tensor:
-        result: Tensor = self.function(x, self.axes, keepdim=self.keep)
-        return result
+        return self.function(x, self.axes, keepdim=self.keep)
 
 
 class Activation(nn.Module):
-    """A function of each element or, for the last three, of each vector. `normalize` scales it to length 1."""
+    """An activation function. `softmax`, `log_softmax` and `normalize` (to length 1) act on the last axis."""
 
     def __init__(self, *, function: Literal[layers.Activation, "softmax", "log_softmax", "normalize"]) -> None:
         super().__init__()
-        of_vectors = {"softmax": nn.Softmax(-1), "log_softmax": nn.LogSoftmax(-1), "normalize": None}
-        self.function = of_vectors[function] if function in of_vectors else layers.ACTIVATIONS[function]()
+        self.function: nn.Module
+        if function == "softmax":
+            self.function = nn.Softmax(-1)
+        elif function == "log_softmax":
+            self.function = nn.LogSoftmax(-1)
+        elif function == "normalize":
+            self.function = _Normalize()
+        else:
+            self.function = layers.ACTIVATIONS[function]()
 
     def forward(self, x: Floats) -> Floats:
-        result: Tensor = nn.functional.normalize(x, dim=-1) if self.function is None else self.function(x)
-        return result
+        return self.function(x)
+
+
+class _Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.normalize(x, dim=-1)
 
 
 class Constant(nn.Module):
@@ -105,18 +134,16 @@ class Constant(nn.Module):
 
 
 class Concat(nn.Module):
-    """Joins streams along an axis. Beside a sequence, a stream that is none is repeated at every step.
+    """Joins streams along an axis. Beside a sequence, a stream without time is repeated at every step.
 
     axis: From 0 within a row, so 0 joins the channels of images.
     """
 
     def __init__(self, parts: list[Spec], *, axis: int = -1) -> None:
         super().__init__()
-        self.axis = _axis(axis, parts[0])
-        others = {
-            (*part.item_shape[: self.axis], *part.item_shape[len(part.item_shape) + self.axis + 1 :]) for part in parts
-        }
-        if len(others) > 1 or len({len(part.item_shape) for part in parts}) > 1:
+        self.axis = _from_end(axis, parts[0])
+        ranks = {len(part.item_shape) for part in parts}
+        if len(ranks) > 1 or len({_without_axis(part.item_shape, self.axis) for part in parts}) > 1:
             raise Mistake(f"cannot join {' and '.join(map(str, parts))} along axis {axis}.")
         self.parts = parts
 
@@ -124,19 +151,30 @@ class Concat(nn.Module):
         """Each element keeps its units."""
         if self.axis != -1 or not any(part.scale for part in self.parts):
             return spec
-        scales = [part.scale or Scale((0.0,), (1.0,)) for part in self.parts]
-        repeats = [part.width // len(scale.mean) for part, scale in zip(self.parts, scales, strict=True)]
-        means, stds = (sum(map(operator.mul, side, repeats), ()) for side in zip(*scales, strict=True))
-        return spec.but(scale=Scale(means, stds))
+        means: list[float] = []
+        stds: list[float] = []
+        for part in self.parts:
+            scale = part.scale or Scale((0.0,), (1.0,))
+            repeats = part.width // len(scale.mean)
+            means.extend(scale.mean * repeats)
+            stds.extend(scale.std * repeats)
+        return spec.but(scale=Scale(tuple(means), tuple(stds)))
 
     def forward(self, *parts: Annotated[Tensor | Padded, Port("float", matched="time")]) -> Tensor:
-        time = next((part.values.shape[1] for part in parts if isinstance(part, Padded)), None)
-        tensors = [
-            part.values
-            if isinstance(part, Padded)
-            else part
-            if time is None
-            else part[:, None].expand(-1, time, *part.shape[1:])
-            for part in parts
-        ]
+        sequences = [part for part in parts if isinstance(part, Padded)]
+        tensors = []
+        for part in parts:
+            if isinstance(part, Padded):
+                tensors.append(part.values)
+            elif sequences:
+                time = sequences[0].values.shape[1]
+                tensors.append(part[:, None].expand(-1, time, *part.shape[1:]))
+            else:
+                tensors.append(part)
         return torch.cat(tensors, self.axis)
+
+
+def _without_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    sides = list(shape)
+    del sides[axis]
+    return tuple(sides)

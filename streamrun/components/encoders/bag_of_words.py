@@ -35,10 +35,19 @@ class BagOfWords:
         max_vocabulary: Count | None = None,
         vocabulary: FilePath | None = None,
     ) -> None:
-        splitting: dict[str, Any] = {
-            name: value for name, value in locals().items() if name not in ("self", "weighting")
-        }
-        self.tokens, self.weighting = Tokens(**splitting), weighting
+        self.weighting = weighting
+        self.tokens = Tokens(
+            column,
+            unit=unit,
+            ngrams=ngrams,
+            lowercase=lowercase,
+            strip_accents=strip_accents,
+            punctuation=punctuation,
+            stop_words=stop_words,
+            min_count=min_count,
+            max_vocabulary=max_vocabulary,
+            vocabulary=vocabulary,
+        )
 
     @property
     def fitted(self) -> dict[str, Any]:
@@ -51,12 +60,14 @@ class BagOfWords:
     def fit(self, column: Column) -> dict[str, Any]:
         self.fitted = dict(self.tokens.fit(column))
         if self.weighting == "tfidf":
-            rows_with = sum(np.bincount(ids, minlength=self._width) for _, ids, _ in column.map(self._counted))
-            self.fitted["idf"] = (np.log((1 + len(column)) / (1 + rows_with)) + 1).tolist()
+            document_counts = np.zeros(self._width, np.int64)
+            for _, ids, _ in column.map(self._counted):
+                document_counts += np.bincount(ids, minlength=self._width)
+            self.fitted["idf"] = (np.log((1 + len(column)) / (1 + document_counts)) + 1).tolist()
         return self.fitted
 
     def encode(self, column: Column) -> Ragged:
-        """Pairs of id and weight, since nearly all of a row is zero."""
+        """Pairs of an id and the bits of its weight, since nearly all of a row is zero."""
         rows, ids, counts = self._counted(column)
         weights = np.ones(len(ids)) if self.weighting == "binary" else counts.astype(float)
         if self.weighting == "tfidf":
@@ -66,7 +77,8 @@ class BagOfWords:
         return Ragged(pairs, np.bincount(rows, minlength=len(column)))
 
     def expand(self, stored: Padded) -> Tensor:
-        ids, weights = stored.values[..., 0].long(), stored.values[..., 1].view(torch.float32) * stored.mask
+        ids = stored.values[..., 0].long()
+        weights = stored.values[..., 1].view(torch.float32) * stored.mask
         return weights.new_zeros(len(ids), self._width).scatter_add_(1, ids, weights)
 
     def describe(self, spec: Spec) -> Spec:
@@ -79,6 +91,7 @@ class BagOfWords:
     def _counted(self, column: Column) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Row, id and count of each known token that a row holds."""
         ids, lengths = self.tokens.encode(column)
-        keys = np.repeat(np.arange(len(lengths)), lengths) * self._width + ids - 1
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        keys = rows * self._width + ids - 1  # the id 0 is `<unk>`, which has no element
         found, counts = np.unique(keys[ids > 0], return_counts=True)
         return found // self._width, found % self._width, counts

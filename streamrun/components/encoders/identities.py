@@ -17,7 +17,12 @@ class Identities:
         if column.shape:
             raise Mistake(f"needs one label for each row, and '{column.name}' holds several.")
         coded = tidy_cells(column.text()).dictionary_encode()
-        digests = (hashlib.blake2b(label.encode(), digest_size=8).digest() for label in coded.dictionary.to_pylist())
-        ids = [int.from_bytes(digest) >> 1 for digest in digests]
+        ids = [_hash_of(label) for label in coded.dictionary.to_pylist()]
         column.note(coded.null_count, "missing, and left out of losses and metrics")
-        return np.array([*ids, MISSING], np.int64)[coded.indices.fill_null(len(ids)).to_numpy()]
+        indices = coded.indices.fill_null(len(ids)).to_numpy()
+        return np.array([*ids, MISSING], np.int64)[indices]
+
+
+def _hash_of(label: str) -> int:
+    """63 bits, since a negative id stands for a missing or unknown label."""
+    return int.from_bytes(hashlib.blake2b(label.encode(), digest_size=8).digest()) >> 1

@@ -1,5 +1,6 @@
 """From a column of images to tensors."""
 
+import math
 import statistics
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ from streamrun.data.image_column import File, ImageFiles, arrays_of, holds_array
 from streamrun.graph import Column, Count, FilePath, Mistake, OneOrMore, Positive
 
 if TYPE_CHECKING:
-    from streamrun.data.pictures import Frame
+    from streamrun.data.pictures import Frame, Header
 
 __all__ = ["Image"]
 
@@ -68,7 +69,6 @@ class Image:
         self.normalize, self.mean, self.std, self.max_value = normalize, mean, std, max_value
         self.images = ImageFiles(template, folder)
         self.fitted: dict[str, Any]
-        self._affine: dict[torch.device, Tensor] = {}
 
     def costly(self, column: Column) -> bool:
         return not holds_arrays(column)
@@ -92,13 +92,13 @@ class Image:
     def encode(self, column: Column) -> np.ndarray:
         """Bytes stay bytes, a quarter of the memory, until `expand`."""
         if not len(column):  # a mask left none
-            return np.empty((0, self.fitted["channels"], *self.fitted["shape"]), "u1" if self.fitted["bytes"] else "f4")
+            dtype = np.uint8 if self.fitted["bytes"] else np.float32
+            return np.empty((0, self.fitted["channels"], *self.fitted["shape"]), dtype)
         if not holds_arrays(column):
             return self.images.pixels(self._decoded, column)
         pixels = arrays_of(column)
         if pixels.dtype != np.uint8:
-            usual = 1 if pixels.dtype.kind in "fb" else 65535 if pixels.dtype == np.uint16 else 255
-            pixels = np.divide(pixels, self.max_value or usual, dtype=np.float32)
+            pixels = np.divide(pixels, self.max_value or _default_max_value(pixels.dtype), dtype=np.float32)
         pixels = self._with_channels(pixels, column)
         if list(pixels.shape[2:]) != self.fitted["shape"] or self.centre < 1:
             pixels = self._frame().around_arrays(pixels)
@@ -110,13 +110,7 @@ class Image:
         pixels = self._scaled(stored)
         if not (self.normalize or self.mean or self.std):
             return pixels
-        if stored.device not in self._affine:  # made once, since a CUDA graph cannot copy from the host
-            both = np.broadcast_arrays(self.fitted["mean"], self.fitted["std"])
-            self._affine[stored.device] = torch.tensor(np.array(both, np.float32), device=stored.device)[
-                ..., None, None
-            ]
-        mean, std = self._affine[stored.device]
-        return (pixels - mean) / std
+        return (pixels - _per_channel(self.fitted["mean"], pixels)) / _per_channel(self.fitted["std"], pixels)
 
     def _scaled(self, stored: Tensor) -> Tensor:
         return stored if stored.is_floating_point() else stored.float().div_(self.max_value or 255)
@@ -133,13 +127,13 @@ class Image:
         headers = [header for part in sample for header in self.images.each(pictures.header, part)]
         modes = {header.mode for header in headers}
         # One colour image anywhere among grey ones must stay in colour.
-        for chunk in column.chunks() if not self.channels and len(headers) < len(column) else ():
-            if "RGB" not in modes:
+        if not self.channels and len(headers) < len(column):
+            for chunk in column.chunks():
+                if "RGB" in modes:
+                    break
                 modes |= {header.mode for header in self.images.each(pictures.header, chunk)}
-        medians = [statistics.median_low(sides) for sides in zip(*((h.height, h.width) for h in headers), strict=True)]
-        shrunk = [max(1, round(side * min(1, LONGEST_FITTED_SIDE / max(medians)))) for side in medians]
         channels = self.channels or (3 if "RGB" in modes else 1)
-        shape = height_and_width(self.shape) if self.shape else shrunk
+        shape = height_and_width(self.shape) if self.shape else _typical_shape(headers)
         return {"shape": shape, "channels": channels, "bytes": channels > 1 or pictures.FLOAT not in modes}
 
     def _decoded(self, file: File) -> np.ndarray:
@@ -149,18 +143,19 @@ class Image:
         if channels not in pictures.MODES:
             raise ValueError(f"an image file cannot give the {channels} channels that the training arrays had")
         mode = pictures.MODES[channels] if self.fitted["bytes"] or channels > 1 else pictures.FLOAT
-        image = pictures.decode(file, mode, round(2 * max(frame.height, frame.width) / self.centre), self.max_value)
+        smallest_side = round(2 * max(frame.height, frame.width) / self.centre)
+        image = pictures.decode(file, mode, smallest_side, self.max_value)
         return pictures.channels_first(frame.around(image))
 
     def _with_channels(self, pixels: np.ndarray, column: Column) -> np.ndarray:
-        change = (pixels.shape[1], self.fitted["channels"])
-        if change == (1, 3):
+        found, wanted = pixels.shape[1], self.fitted["channels"]
+        if (found, wanted) == (1, 3):
             return pixels.repeat(3, 1)
-        if change == (3, 1):
+        if (found, wanted) == (3, 1):
             grey = np.einsum("rchw,c->rhw", pixels, _LUMA)[:, None]
             return grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
-        if change[0] != change[1]:
-            raise column.mistake(0, f"holds arrays of {change[0]} channels, which cannot become {change[1]}.")
+        if found != wanted:
+            raise column.mistake(0, f"holds arrays of {found} channels, which cannot become {wanted}.")
         return pixels
 
     def _frame(self) -> "Frame":
@@ -170,7 +165,26 @@ class Image:
         return Frame(height, width, self.resize, self.centre)
 
 
+def _default_max_value(dtype: np.dtype) -> int:
+    if dtype.kind in "fb":
+        return 1
+    return 65535 if dtype == np.uint16 else 255
+
+
+def _per_channel(values: list[float], like: Tensor) -> Tensor:
+    """The values as (channels, 1, 1). They are filled in on the device: a CUDA graph cannot copy from the host."""
+    return torch.stack([like.new_full((1, 1), value) for value in values])
+
+
+def _typical_shape(headers: list["Header"]) -> list[int]:
+    """The median height and width, shrunk in proportion if they are large."""
+    height = statistics.median_low(header.height for header in headers)
+    width = statistics.median_low(header.width for header in headers)
+    shrink = min(1, LONGEST_FITTED_SIDE / max(height, width))
+    return [max(1, round(height * shrink)), max(1, round(width * shrink))]
+
+
 def _spread_sample(column: Column) -> list[Column]:
     """Rows from all over the column, since files are often sorted by class."""
-    step = -(-len(column) // SAMPLE)
+    step = math.ceil(len(column) / SAMPLE)
     return [Column(name, [rows.taking(slice(None, None, step))]) for name, rows in column.parts if rows.size]

@@ -53,25 +53,29 @@ class PretrainedTokens(_Preprocessing):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         config = recipe["config"]
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**16
-        most = min(tokenizer.model_max_length, positions)
-        if self.max_length and not tokenizer.num_special_tokens_to_add() < self.max_length <= most:
-            raise Mistake(f"'max_length' should be from {tokenizer.num_special_tokens_to_add() + 1} to {most:,}.")
-        usual = hub.read_json(folder / "sentence_bert_config.json", {})
-        recipe |= {"max_length": self.max_length or min(most, usual.get("max_seq_length") or most)}
+        limit = min(tokenizer.model_max_length, positions)
+        special_tokens = tokenizer.num_special_tokens_to_add()
+        if self.max_length and not special_tokens < self.max_length <= limit:
+            raise Mistake(f"'max_length' should be from {special_tokens + 1} to {limit:,}.")
+        sentence_config = hub.read_json(folder / "sentence_bert_config.json", {})
+        default_length = min(limit, sentence_config.get("max_seq_length") or limit)
+        recipe["max_length"] = self.max_length or default_length
         return {
             "recipe": recipe | _sentence_pooling(folder),
             "tokenizer": tokenizer.backend_tokenizer.to_str(),
-            "lowercase": usual.get("do_lower_case", False),
+            "lowercase": sentence_config.get("do_lower_case", False),
         }
 
     def encode(self, column: Column) -> Ragged:
         if column.shape:
             raise Mistake(f"needs a text in each cell, and column '{column.name}' holds lists.")
         texts = column.text().fill_null("").to_pylist()
-        encoded = self._tokenizer.encode_batch_fast([t.lower() for t in texts] if self.fitted["lowercase"] else texts)
-        column.note(sum(bool(one.overflowing) for one in encoded), f"cut to {self._longest} tokens")
-        ids = np.fromiter((token for one in encoded for token in one.ids), np.int64)
-        return Ragged(ids, np.array([len(one) for one in encoded], np.int64))
+        if self.fitted["lowercase"]:
+            texts = [text.lower() for text in texts]
+        encodings = self._tokenizer.encode_batch_fast(texts)
+        column.note(sum(bool(encoding.overflowing) for encoding in encodings), f"cut to {self._longest} tokens")
+        ids = np.fromiter((token for encoding in encodings for token in encoding.ids), np.int64)
+        return Ragged(ids, np.array([len(encoding) for encoding in encodings], np.int64))
 
     @property
     def _longest(self) -> int:
@@ -87,14 +91,26 @@ class PretrainedTokens(_Preprocessing):
 
 def _sentence_pooling(folder: Path) -> dict[str, Any]:
     """How a sentence-transformers model makes one vector. None stands for a way that is not supported."""
-    steps = {step["type"].rpartition(".")[2]: step["path"] for step in hub.read_json(folder / "modules.json", [])}
-    modes = ["mean"]
-    if "Pooling" in steps:
-        config = hub.read_json(folder / steps["Pooling"] / "config.json", {})
-        switches = [key.removeprefix("pooling_mode_") for key in config if "pooling_mode_" in key and config[key]]
-        modes = [_POOLING.get(mode, mode) for mode in switches or [str(config.get("pooling_mode"))]]
-    known = len(modes) == 1 and modes[0] in _POOLING.values() and steps.keys() <= _SENTENCE_STEPS
-    return {"pooling": modes[0] if known else None, "normalize": "Normalize" in steps}
+    steps = {}
+    for step in hub.read_json(folder / "modules.json", []):
+        class_name = step["type"].rpartition(".")[2]
+        steps[class_name] = step["path"]
+    pooling: str | None = "mean"
+    if not steps.keys() <= _SENTENCE_STEPS:
+        pooling = None
+    elif "Pooling" in steps:
+        pooling = _pooling_mode(hub.read_json(folder / steps["Pooling"] / "config.json", {}))
+    return {"pooling": pooling, "normalize": "Normalize" in steps}
+
+
+def _pooling_mode(config: dict[str, Any]) -> str | None:
+    """The config has either a switch for each mode, or the name of one."""
+    modes = [key.removeprefix("pooling_mode_") for key, is_on in config.items() if "pooling_mode_" in key and is_on]
+    if len(modes) > 1:
+        return None
+    name = modes[0] if modes else str(config.get("pooling_mode"))
+    mode = _POOLING.get(name, name)
+    return mode if mode in _POOLING.values() else None
 
 
 class PretrainedPixels(_Preprocessing):
@@ -129,38 +145,44 @@ class PretrainedPixels(_Preprocessing):
             raise Mistake(f"{self.model} has no preprocessor_config.json. For a model of text, use pretrained_tokens.")
         recipe = hub.recipe(self.model, folder, "vision_config")
         with hub.library() as transformers:
-            found = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-        # Processors scale in several ways. What becomes of black and white tells which.
-        black, white = (_processed(found, np.full((3, 64, 64), value, np.uint8)) for value in (0, 255))
-        low, high = (x[:, x.shape[1] // 2, x.shape[2] // 2].astype(float) for x in (black, white))
-        if black.shape != _processed(found, np.zeros((3, 64, 96), np.uint8)).shape:
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        square = _processed(processor, np.zeros((3, 64, 64), np.uint8))
+        wide = _processed(processor, np.zeros((3, 64, 96), np.uint8))
+        if square.shape != wide.shape:
             raise Mistake(f"{self.model} takes images of many sizes, and a batch needs one.")
-        recipe |= {"mean": (low / (low - high)).tolist(), "std": (1 / (high - low)).tolist()}
-        return {"recipe": recipe, "processor": type(found).__name__, "settings": json.loads(found.to_json_string())}
+        # Processors normalise in several ways. What becomes of black and white gives the mean and the deviation.
+        black, white = _processed_level(processor, 0), _processed_level(processor, 255)
+        recipe["mean"] = (black / (black - white)).tolist()
+        recipe["std"] = (1 / (white - black)).tolist()
+        settings = json.loads(processor.to_json_string())
+        return {"recipe": recipe, "processor": type(processor).__name__, "settings": settings}
 
     def encode(self, column: Column) -> np.ndarray:
         from streamrun.data import pictures
 
         processor = self._processor
-        mean, std = (np.array(self.fitted["recipe"][key], np.float32)[:, None, None] * 255 for key in ("mean", "std"))
+        mean = np.array(self.fitted["recipe"]["mean"], np.float32)[:, None, None] * 255
+        std = np.array(self.fitted["recipe"]["std"], np.float32)[:, None, None] * 255
 
         def prepared(pixels: np.ndarray) -> np.ndarray:
-            """Back to bytes, which are small to store and right to augment. `pretrained` scales them again."""
+            """Undoes the normalisation, since bytes are small and can be augmented. `pretrained` applies it again."""
             return (_processed(processor, pixels) * std + mean).round().clip(0, 255).astype(np.uint8)
 
         def decoded(file: File) -> np.ndarray:
             return prepared(pictures.channels_first(pictures.decode(file, "RGB")))
 
         if not len(column):  # a mask left none
-            return prepared(np.zeros((3, 64, 64), np.uint8))[None][:0]
+            blank = prepared(np.zeros((3, 64, 64), np.uint8))
+            return np.empty((0, *blank.shape), np.uint8)
         if not holds_arrays(column):
             return self.images.pixels(decoded, column)
         pixels = arrays_of(column)
-        pixels = (pixels * 255).round() if pixels.dtype.kind in "fb" else pixels
+        if pixels.dtype.kind in "fb":
+            pixels = (pixels * 255).round()
         if pixels.shape[1] not in pictures.MODES or pixels.min() < 0 or pixels.max() > 255:
             message = "should hold arrays of 1, 3 or 4 channels: whole numbers from 0 to 255, or floats from 0 to 1."
             raise column.mistake(0, message)
-        return np.stack([prepared(pictures.in_mode(one.astype(np.uint8), "RGB")) for one in pixels])
+        return np.stack([prepared(pictures.in_mode(image.astype(np.uint8), "RGB")) for image in pixels])
 
     def expand(self, stored: Tensor) -> Tensor:
         return stored.float().div_(255)
@@ -173,3 +195,10 @@ class PretrainedPixels(_Preprocessing):
 
 def _processed(processor: Any, pixels: np.ndarray) -> np.ndarray:
     return np.asarray(processor(pixels, input_data_format="channels_first")["pixel_values"][0])
+
+
+def _processed_level(processor: Any, level: int) -> np.ndarray:
+    """What a grey level becomes in each channel. It is read at the centre, since the edges may be padded."""
+    pixels = _processed(processor, np.full((3, 64, 64), level, np.uint8))
+    _, height, width = pixels.shape
+    return pixels[:, height // 2, width // 2].astype(float)

@@ -13,17 +13,25 @@ Lookalikes = Literal["merge", "keep"] | None
 
 
 def loose(text: str) -> str:
-    """Equal for lookalikes, which may or may not mean the same: Red and red. do, and the genotypes Aa and aa do not."""
-    text = tidy(text).casefold()
+    """A key that lookalikes share: the text without letter case or a final period.
+
+    Lookalikes may mean the same, as "Red" and "red." do, or not, as the genotypes "Aa" and "aa".
+    """
+    text = _caseless(text)
     return text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
+
+
+def _caseless(text: str) -> str:
+    return tidy(text).casefold()
 
 
 def merged(counts: Mapping[str, int], lookalikes: Lookalikes, column: str) -> Counter[str]:
     """The counts under the most frequent spelling of each value."""
     result: Counter[str] = Counter()
     usual: dict[str, str] = {}
+    key_of = tidy if lookalikes == "keep" else loose
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        first = usual.setdefault(tidy(text) if lookalikes == "keep" else loose(text), text.strip())
+        first = usual.setdefault(key_of(text), text.strip())
         if lookalikes is None and first != text and tidy(first) != tidy(text):
             advice = "Set 'lookalikes: merge' to make them one, or 'lookalikes: keep' to tell them apart."
             raise Mistake(f"column '{column}' holds both '{first}' and '{text.strip()}'. {advice}")
@@ -38,9 +46,9 @@ class Lookup:
         self, values: Sequence[str], lookalikes: Lookalikes, rename: Mapping[str, str], exact: bool = False
     ) -> None:
         self.exact = exact
-        self._key = {"keep": tidy, "merge": loose, None: lambda text: tidy(text).casefold()}[lookalikes]
+        self._key = {"keep": tidy, "merge": loose, None: _caseless}[lookalikes]
         self.ids = {value: index for index, value in enumerate(values)}
-        self.near: dict[str, int] = {}
+        self.near: dict[str, int] = {}  # by key; UNKNOWN where two values share one
         for value, index in self.ids.items():
             key = self._key(value)
             self.near[key] = UNKNOWN if key in self.near else index
@@ -59,4 +67,8 @@ class Lookup:
         if text in self.ids or self.exact:
             return self.ids.get(text, UNKNOWN)
         key = self._key(text)
-        return self.ids.get(text.strip(), self.near.get(key, UNKNOWN)) if key else MISSING
+        if not key:
+            return MISSING
+        if text.strip() in self.ids:
+            return self.ids[text.strip()]
+        return self.near.get(key, UNKNOWN)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from streamrun.components.encoders.spellings import Lookalikes, Lookup, merged
+from streamrun.components.encoders.statistics import ColumnStatistics, moments
 from streamrun.data.cells import MISSING_NUMBERS, BadCell
 from streamrun.data.dates import DAY, Order, as_seconds, shown_order
 from streamrun.errors import suggest
@@ -20,7 +21,7 @@ from streamrun.graph import MISSING, UNKNOWN, Column, Count, Mistake, NumberColu
 __all__ = ["Labels", "Numbers", "Tabular"]
 
 _CYCLES = {"year": 365.2425 * DAY, "week": 7 * DAY, "day": DAY}
-_DATE_FEATURES = ("time", *(f"{cycle}_{wave}" for wave in ("sin", "cos") for cycle in _CYCLES))
+_DATE_FEATURES = ("time", "year_sin", "week_sin", "day_sin", "year_cos", "week_cos", "day_cos")
 
 
 class Tabular:
@@ -48,12 +49,8 @@ class Tabular:
         lookalikes: Lookalikes = None,
         date_order: Order | None = None,
     ) -> None:
-        self.standardize, self.max_categories, self.lookalikes, self.date_order = (
-            standardize,
-            max_categories,
-            lookalikes,
-            date_order,
-        )
+        self.standardize, self.max_categories = standardize, max_categories
+        self.lookalikes, self.date_order = lookalikes, date_order
 
     def fit(self, numeric: list[Column], categorical: list[Column], dates: list[Column]) -> dict[str, Any]:
         for column in (*categorical, *dates):
@@ -76,25 +73,7 @@ class Tabular:
         dates: list[Column] = [],  # noqa: B006
     ) -> np.ndarray:
         """A category is stored as the place of its 1, and `expand` makes the vector."""
-        parts = []
-        for column, (_, mean, std, *commas) in zip(numeric, self.fitted["numeric"], strict=True):
-            values = _vectors(column, len(mean), *commas)
-            if (missing := np.isnan(values)).any():
-                column.note(missing.sum(), "missing, and filled with the training mean")
-                values = np.where(missing, mean, values)
-            parts.append((values - mean) / std if self.standardize else values)
-        for column, (_, mean, std, order) in zip(dates, self.fitted["dates"], strict=True):
-            seconds = _seconds(column, self.date_order or order)
-            column.note(np.isnan(seconds).sum(), "missing, and filled with the training mean")
-            angles = 2 * np.pi * (seconds / [*_CYCLES.values()] % 1)
-            parts += map(np.nan_to_num, ((seconds - mean) / std, np.sin(angles), np.cos(angles)))
-        start, spare = self._numeric_width, len(self._names)
-        for column, lookup, (_, categories) in zip(categorical, self._lookups, self.fitted["categorical"], strict=True):
-            found = lookup(column)
-            found[found == MISSING] = 0 if categories[0] == "" else UNKNOWN
-            column.note((unknown := found == UNKNOWN).sum(), "of an unknown category")
-            parts.append(np.where(unknown, spare, found + start)[:, None])
-            start += len(categories)
+        parts = [*self._encode_numbers(numeric), *self._encode_dates(dates), *self._encode_categories(categorical)]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def expand(self, stored: Tensor) -> Tensor:
@@ -111,19 +90,52 @@ class Tabular:
     def _fit_numbers(self, column: Column) -> list[Any]:
         width = _item_width(column)
         if None in column.shape:  # JSON and Parquet hold a vector as a list, of no declared length
-            width *= next((int(most) for chunk in column.chunks() if (most := np.max(np.asarray(chunk.lengths())))), 1)
-        return [column.name, *_moments(column, lambda chunk: _vectors(chunk, width), width), *_commas(column)]
+            width *= _list_length(column)
+        return ColumnStatistics.fit(column, lambda chunk: _vectors(chunk, width), width).as_saved()
 
     def _fit_dates(self, column: Column) -> list[Any]:
-        shown = (shown_order(_dated(chunk)) for chunk in column.chunks())
-        order = self.date_order or next(filter(None, shown), None)
-        return [column.name, *_moments(column, lambda chunk: _seconds(chunk, order), 1), order]
+        order = self.date_order or _shown_date_order(column)
+        mean, std = moments(column, lambda chunk: _seconds(chunk, order), 1)
+        return [column.name, mean, std, order]
 
     def _categories(self, column: Column) -> list[str]:
         """Sorted, so that the empty one, which stands for missing, comes first."""
-        found = column.counts()
-        counts = merged({text or "": count for text, count in found.items()}, self.lookalikes, column.name)
-        return sorted(sorted(counts, key=lambda category: (-counts[category], category))[: self.max_categories])
+        found = {text or "": count for text, count in column.counts().items()}
+        counts = merged(found, self.lookalikes, column.name)
+        by_frequency = sorted(counts, key=lambda category: (-counts[category], category))
+        return sorted(by_frequency[: self.max_categories])
+
+    def _encode_numbers(self, columns: list[Column]) -> Iterator[np.ndarray]:
+        for column, fitted in zip(columns, self._statistics, strict=True):
+            values = _vectors(column, fitted.width, fitted.has_decimal_commas)
+            missing = np.isnan(values)
+            if missing.any():
+                column.note(missing.sum(), "missing, and filled with the training mean")
+                values = np.where(missing, fitted.mean, values)
+            yield (values - fitted.mean) / fitted.std if self.standardize else values
+
+    def _encode_dates(self, columns: list[Column]) -> Iterator[np.ndarray]:
+        for column, (_, mean, std, order) in zip(columns, self.fitted["dates"], strict=True):
+            seconds = _seconds(column, self.date_order or order)
+            column.note(np.isnan(seconds).sum(), "missing, and filled with the training mean")
+            angles = 2 * np.pi * (seconds / list(_CYCLES.values()) % 1)
+            yield np.nan_to_num((seconds - mean) / std)
+            yield np.nan_to_num(np.sin(angles))
+            yield np.nan_to_num(np.cos(angles))
+
+    def _encode_categories(self, columns: list[Column]) -> Iterator[np.ndarray]:
+        start, spare = self._numeric_width, len(self._names)
+        for column, lookup, (_, categories) in zip(columns, self._lookups, self.fitted["categorical"], strict=True):
+            ids = lookup(column)
+            ids[ids == MISSING] = 0 if categories[0] == "" else UNKNOWN
+            unknown = ids == UNKNOWN
+            column.note(unknown.sum(), "of an unknown category")
+            yield np.where(unknown, spare, ids + start)[:, None]
+            start += len(categories)
+
+    @cached_property
+    def _statistics(self) -> list[ColumnStatistics]:
+        return [ColumnStatistics(*saved) for saved in self.fitted["numeric"]]
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
@@ -131,15 +143,15 @@ class Tabular:
 
     @cached_property
     def _numeric_width(self) -> int:
-        return sum(len(mean) for _, mean, *_ in self.fitted["numeric"]) + len(self.fitted["dates"]) * len(
-            _DATE_FEATURES
-        )
+        numbers = sum(fitted.width for fitted in self._statistics)
+        return numbers + len(self.fitted["dates"]) * len(_DATE_FEATURES)
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
+        numbers = (name for fitted in self._statistics for name in fitted.element_names)
         dates = (f"{name}.{feature}" for name, *_ in self.fitted["dates"] for feature in _DATE_FEATURES)
         categories = (f"{name}={value}" for name, values in self.fitted["categorical"] for value in values)
-        return (*_element_names(self.fitted["numeric"]), *dates, *categories)
+        return (*numbers, *dates, *categories)
 
 
 class Numbers:
@@ -156,22 +168,29 @@ class Numbers:
         self.standardize = standardize
 
     def fit(self, columns: list[Column]) -> list[Any]:
-        if columns[1:] and any(None in column.shape for column in columns):
+        if len(columns) > 1 and any(None in column.shape for column in columns):
             raise Mistake("takes a column of sequences on its own.")
-        return [[own.name, *_moments(own, Column.numbers, _item_width(own)), *_commas(own)] for own in columns]
+        return [ColumnStatistics.fit(column, Column.numbers, _item_width(column)).as_saved() for column in columns]
 
     def encode(self, columns: list[NumberColumn]) -> np.ndarray | Ragged:
         parts = []
-        for column, (_, mean, std, *commas) in zip(columns, self.fitted, strict=True):
-            values = column.numbers(*commas).reshape(-1, len(mean))
+        for column, fitted in zip(columns, self._statistics, strict=True):
+            values = column.numbers(fitted.has_decimal_commas).reshape(-1, fitted.width)
             column.note(np.isnan(values).sum(), "missing, and left out of losses and metrics")
-            parts.append((values - mean) / std if self.standardize else values)
+            parts.append((values - fitted.mean) / fitted.std if self.standardize else values)
         values = np.concatenate(parts, axis=1, dtype=np.float32)
-        return values if (lengths := columns[0].lengths()) is None else Ragged(values, lengths)
+        lengths = columns[0].lengths()
+        return values if lengths is None else Ragged(values, lengths)
 
     def describe(self, spec: Spec) -> Spec:
-        mean, std = (tuple(value for column in self.fitted for value in column[part]) for part in (1, 2))
-        return spec.but(names=tuple(_element_names(self.fitted)), scale=Scale(mean, std) if self.standardize else None)
+        names = tuple(name for fitted in self._statistics for name in fitted.element_names)
+        mean = tuple(value for fitted in self._statistics for value in fitted.mean)
+        std = tuple(value for fitted in self._statistics for value in fitted.std)
+        return spec.but(names=names, scale=Scale(mean, std) if self.standardize else None)
+
+    @property
+    def _statistics(self) -> list[ColumnStatistics]:
+        return [ColumnStatistics(*saved) for saved in self.fitted]
 
 
 class Labels:
@@ -211,11 +230,12 @@ class Labels:
         counts: Counter[str] = Counter()
         for label, count in column.counts().items():
             if label:
-                counts[self.rename.get(label, self.rename.get(label.strip(), label))] += count
+                counts[self._renamed(label)] += count
         labels = counts if None in column.shape else merged(counts, self.lookalikes, column.name)
-        found = sorted(filter(None, labels), key=_in_order)
+        found = sorted((label for label in labels if label), key=_numeric_order)
         present = [label for label in found if label.lower() not in MISSING_NUMBERS]
-        found = present if _are_numbers(present) else found
+        if _are_numbers(present):
+            found = present
         if not found:
             raise Mistake(f"column '{column.name}' holds no label in the training rows.")
         return found
@@ -223,10 +243,13 @@ class Labels:
     def encode(self, column: Column) -> np.ndarray | Ragged:
         values = Lookup(self.fitted, self.lookalikes, self.rename, exact=None in column.shape)(column)
         if (values == UNKNOWN).any() and _are_numbers(self.fitted):
-            spelled = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(column.text())), pa.array(MISSING_NUMBERS))
-            values = np.where(spelled.to_numpy(zero_copy_only=False), MISSING, values)
-        if (unknown := values == UNKNOWN).any() and self.unknown == "error":
-            label = column.text()[index := int(unknown.argmax())].as_py()
+            cells = pc.utf8_lower(pc.utf8_trim_whitespace(column.text()))
+            means_missing = pc.is_in(cells, pa.array(MISSING_NUMBERS)).to_numpy(zero_copy_only=False)
+            values = np.where(means_missing, MISSING, values)
+        unknown = values == UNKNOWN
+        if self.unknown == "error" and unknown.any():
+            index = int(unknown.argmax())
+            label = column.text()[index].as_py()
             message = f"holds the label '{label}', which is not among the classes of the training rows."
             advice = "Map it with 'rename', list it in 'classes', or set 'unknown: wrong' to count such rows as wrong."
             raise column.mistake(index, f"{message}{suggest(label, self.fitted)} {advice}", of_element=True)
@@ -234,35 +257,52 @@ class Labels:
         column.note((values == MISSING).sum(), "missing, and left out of losses and metrics")
         if column.shape != (1,):  # how TFRecord holds a single label
             values = values.reshape(-1, *(size for size in column.shape if size is not None))
-        return values if (lengths := column.lengths()) is None else Ragged(values, lengths)
+        lengths = column.lengths()
+        return values if lengths is None else Ragged(values, lengths)
 
     def describe(self, spec: Spec) -> Spec:
         return spec.but(vocabulary=tuple(self.fitted))
 
+    def _renamed(self, label: str) -> str:
+        if label in self.rename:
+            return self.rename[label]
+        return self.rename.get(label.strip(), label)
 
-def _in_order(label: str) -> tuple[float, str]:
-    return float(label) if re.fullmatch(r"-?\d+(\.\d+)?", label) else float("inf"), label
+
+def _is_number(label: str) -> bool:
+    return re.fullmatch(r"-?\d+(\.\d+)?", label) is not None
+
+
+def _numeric_order(label: str) -> tuple[float, str]:
+    """A sort key: numbers by their value, and then all other labels."""
+    value = float(label) if _is_number(label) else float("inf")
+    return value, label
 
 
 def _are_numbers(labels: list[str]) -> bool:
-    return len(labels) > 1 and all(_in_order(label)[0] != float("inf") for label in labels)
+    return len(labels) > 1 and all(map(_is_number, labels))
 
 
 def _item_width(column: Column) -> int:
     return int(np.prod([size for size in column.shape if size is not None]))
 
 
-def _commas(column: Column) -> list[bool]:
-    """The last item of a fitted column, which only one with decimal commas has."""
-    return [True] * column.has_decimal_commas
+def _list_length(column: Column) -> int:
+    """The length of the longest list in the first chunk that has one which is not empty."""
+    for chunk in column.chunks():
+        longest = int(np.max(np.asarray(chunk.lengths())))
+        if longest:
+            return longest
+    return 1
 
 
 def _vectors(column: Column, width: int, trained_on_commas: bool = False) -> np.ndarray:
     """A row of `width` numbers for each cell. An empty list is all missing."""
     values, lengths = column.numbers(trained_on_commas), column.lengths()
     sizes = _item_width(column) * (np.ones(1, int) if lengths is None else lengths)
-    if (odd := (sizes != width) & (sizes > 0)).any():
-        index = int(odd.argmax())
+    has_other_size = (sizes != width) & (sizes > 0)
+    if has_other_size.any():
+        index = int(has_other_size.argmax())
         raise column.mistake(index, f"should hold {width} numbers in each row, and holds {sizes[index]}.")
     if sizes.all():
         return values.reshape(-1, width)
@@ -271,39 +311,20 @@ def _vectors(column: Column, width: int, trained_on_commas: bool = False) -> np.
     return vectors
 
 
-def _dated(column: Column) -> pa.Array:
+def _date_cells(column: Column) -> pa.Array:
     return column.raw() if pa.types.is_timestamp(column.type) else column.text()
+
+
+def _shown_date_order(column: Column) -> Order | None:
+    """Whether the day or the month comes first, if any date settles that."""
+    for chunk in column.chunks():
+        if order := shown_order(_date_cells(chunk)):
+            return order
+    return None
 
 
 def _seconds(column: Column, order: Order | None) -> np.ndarray:
     try:
-        return as_seconds(_dated(column), order)[:, None]
+        return as_seconds(_date_cells(column), order)[:, None]
     except BadCell as bad:
         raise column.mistake(bad.index, str(bad)) from None
-
-
-def _moments(column: Column, read: Callable[[Column], np.ndarray], width: int) -> tuple[list[float], list[float]]:
-    """The mean and deviation of each element, merged chunk by chunk. A constant gets a deviation of 1."""
-
-    def of_chunk(chunk: Column) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        values = read(chunk).reshape(-1, width)
-        missing = np.isnan(values)
-        has_gaps = missing.any()
-        present = len(values) - (missing.sum(0) if has_gaps else np.zeros(width))
-        own_mean = (np.where(missing, 0, values) if has_gaps else values).sum(0) / np.maximum(present, 1)
-        deviations = np.where(missing, 0, values - own_mean) if has_gaps else values - own_mean
-        return present, own_mean, np.square(deviations, out=deviations).sum(0)
-
-    count, mean, squares = np.zeros((3, width))
-    for added, own_mean, own_squares in column.map(of_chunk):
-        share = added / np.maximum(count + added, 1)
-        squares += own_squares + np.square(own_mean - mean) * count * share
-        count, mean = count + added, mean + (own_mean - mean) * share
-    if not count.all():
-        raise Mistake(f"column '{column.name}' holds no value in the training rows.")
-    std = np.sqrt(squares / count)
-    return mean.tolist(), np.where(std > 1e-13 * np.abs(mean), std, 1.0).tolist()
-
-
-def _element_names(moments: list[Any]) -> list[str]:
-    return [f"{name}.{i}" if mean[1:] else name for name, mean, *_ in moments for i in range(len(mean))]

@@ -63,13 +63,22 @@ class Tokens:
     ) -> None:
         if len(column.shape) > 1:
             raise Mistake(f"needs a text or a list of tokens in each cell, and gets {column}.")
-        counting = {"min_count": min_count > 1}
-        splitting = {"punctuation": punctuation == "attached"}
-        listing = {"max_vocabulary": max_vocabulary, "vocabulary": vocabulary, "ngrams": ngrams != [1]}
-        _refuse_idle(vocabulary, "the vocabulary comes from a file", **counting)
-        _refuse_idle(column.shape, "the cells are already split", **splitting)
-        _refuse_idle(unit != "words", f"the unit is {unit}", stop_words=stop_words, spell=spell, **splitting)
-        _refuse_idle(unit == "bytes", "the unit is bytes", **counting, **listing)
+        if vocabulary:
+            _refuse_unused("the vocabulary comes from a file", min_count=min_count > 1)
+        if column.shape:
+            _refuse_unused("the cells are already split", punctuation=punctuation == "attached")
+        if unit != "words":
+            _refuse_unused(
+                f"the unit is {unit}", stop_words=stop_words, spell=spell, punctuation=punctuation == "attached"
+            )
+        if unit == "bytes":
+            _refuse_unused(
+                "the unit is bytes",
+                min_count=min_count > 1,
+                max_vocabulary=max_vocabulary,
+                vocabulary=vocabulary,
+                ngrams=ngrams != [1],
+            )
         if not ngrams:
             raise Mistake("'ngrams' needs at least one length.")
         if max_length and max_length <= start + end:
@@ -77,11 +86,16 @@ class Tokens:
         self.unit, self.ngrams, self.punctuation, self.spell = unit, sorted(set(ngrams)), punctuation, spell
         self.lowercase, self.strip_accents, self.stop_words = lowercase, strip_accents, stop_words
         self.min_count, self.max_vocabulary, self.file = min_count, max_vocabulary, vocabulary
-        self.start, self.end, self.room = start, end, max_length and max_length - start - end
-        prose = punctuation == "own" and not column.shape
-        spacing = {"words": "prose" if prose else "spaces", "characters": "none", "bytes": "bytes"}[unit]
-        self.spacing = None if spell or self.ngrams != [1] else spacing
-        self.marks = [UNKNOWN_TOKEN, *[START_TOKEN] * start, *[END_TOKEN] * end, *[BLANK_TOKEN] * bool(spell)]
+        self.start, self.end = start, end
+        self.room = max_length - start - end if max_length else None  # for the text's own tokens
+        self.marks = [UNKNOWN_TOKEN]
+        if start:
+            self.marks.append(START_TOKEN)
+        if end:
+            self.marks.append(END_TOKEN)
+        if spell:
+            self.marks.append(BLANK_TOKEN)
+        self.spacing = self._spacing(already_split=bool(column.shape))
 
     def fit(self, column: Column) -> dict[str, list[str]]:
         """What files hold is kept too, so that a run needs none of them later."""
@@ -98,10 +112,13 @@ class Tokens:
         return {"tokens": known, "stop_words": stopped}
 
     def encode(self, column: Column) -> Ragged:
-        ids, lengths = map(np.concatenate, zip(*itertools.starmap(self._encoded, self._portions(column)), strict=True))
-        if self.room and (too_long := lengths > self.room).any():
-            column.note(too_long.sum(), "longer than max_length, and cut")
-            ids, lengths = ids[tokenising.positions(lengths) < self.room], np.minimum(lengths, self.room)
+        portions = [self._encoded(text, items) for text, items in self._portions(column)]
+        ids = np.concatenate([ids for ids, _ in portions])
+        lengths = np.concatenate([lengths for _, lengths in portions])
+        if self.room and (lengths > self.room).any():
+            column.note((lengths > self.room).sum(), "longer than max_length, and cut")
+            ids = ids[tokenising.positions(lengths) < self.room]
+            lengths = np.minimum(lengths, self.room)
         if self.start:
             ids = np.insert(ids, np.cumsum(lengths) - lengths, self.marks.index(START_TOKEN), axis=0)
         if self.end:
@@ -114,25 +131,33 @@ class Tokens:
     def describe(self, spec: Spec) -> Spec:
         return spec.but(vocabulary=(*self.marks, *self.fitted["tokens"]), spacing=self.spacing)
 
+    def _spacing(self, already_split: bool) -> str | None:
+        """How the tokens make a text again, if they can. See `Spec.spacing`."""
+        if self.spell or self.ngrams != [1]:
+            return None
+        if self.unit == "bytes":
+            return "bytes"
+        if self.unit == "characters":
+            return "none"
+        return "prose" if self.punctuation == "own" and not already_split else "spaces"
+
     def _normalised(self, tokens: Iterable[str]) -> list[str]:
-        return tokenising.normalised(
-            pa.array(list(tokens), pa.string()), self.lowercase, self.strip_accents
-        ).to_pylist()
+        array = pa.array(list(tokens), pa.string())
+        return tokenising.normalised(array, self.lowercase, self.strip_accents).to_pylist()
 
     def _portions(self, column: Column) -> Iterator[tuple[pa.Array, np.ndarray | None]]:
         """A few rows' text at a time and, where cells are lists, how many items each has."""
-        text, items = (
-            tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents),
-            _items(column),
-        )
+        text = tokenising.normalised(column.text().fill_null(""), self.lowercase, self.strip_accents)
+        items = _items(column)
         if self.punctuation == "dropped":
             text = tokenising.without_punctuation(text, " " if self.unit == "words" and items is None else "")
-        rows, first = max(1, len(column) * _PORTION_BYTES // max(1, text.nbytes)), 0
-        for start in range(0, max(1, len(column)), rows):
-            own = None if items is None else items[start : start + rows]
-            count = rows if own is None else int(own.sum())
-            yield text.slice(first, count), own
-            first += count
+        rows_per_portion = max(1, len(column) * _PORTION_BYTES // max(1, text.nbytes))
+        offset = 0
+        for start in range(0, max(1, len(column)), rows_per_portion):
+            portion_items = None if items is None else items[start : start + rows_per_portion]
+            count = rows_per_portion if portion_items is None else int(portion_items.sum())
+            yield text.slice(offset, count), portion_items
+            offset += count
 
     def _encoded(self, text: pa.Array, items: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         if self.unit == "bytes":
@@ -140,33 +165,39 @@ class Tokens:
             return data.astype(np.int16) + len(self.marks), lengths
         tokens, lengths = self._split(text, items, self.fitted["stop_words"])
         is_small = len(self.marks) + len(self.fitted["tokens"]) <= 2**15
-        return (self._spelt if self.spell else self._ids)(tokens).astype(np.int16 if is_small else np.int32), lengths
+        ids = self._spelt(tokens) if self.spell else self._ids(tokens)
+        return ids.astype(np.int16 if is_small else np.int32), lengths
 
     def _split(self, text: pa.Array, items: np.ndarray | None, stop_words: list[str]) -> Pieces:
         if self.unit == "characters":
             pieces = tokenising.characters(text).regrouped(items)
         elif items is None:
-            pieces = tokenising.words(
-                tokenising.without_punctuation(text, r" \1 ") if self.punctuation == "own" else text
-            )
+            if self.punctuation == "own":
+                text = tokenising.without_punctuation(text, r" \1 ")  # puts each mark back between spaces
+            pieces = tokenising.words(text)
         else:
             pieces = Pieces(text, items)
             if self.punctuation == "dropped":
                 pieces = pieces.kept(pc.binary_length(text).to_numpy() > 0)
         if stop_words:
             pieces = pieces.kept(~pc.is_in(pieces.tokens, pa.array(stop_words)).to_numpy(zero_copy_only=False))
-        return pieces if self.ngrams == [1] else tokenising.ngrams(pieces, self.ngrams, " " * (self.unit == "words"))
+        if self.ngrams != [1]:
+            pieces = tokenising.ngrams(pieces, self.ngrams, " " if self.unit == "words" else "")
+        return pieces
 
     def _listed(self, file: FilePath, column: Column) -> list[str]:
-        listed = itertools.islice((token for token in read_words(file) if token not in MARKS), self.max_vocabulary)
+        tokens = (token for token in read_words(file) if token not in MARKS)
+        listed = itertools.islice(tokens, self.max_vocabulary)
         known = list(dict.fromkeys(self._normalised(listed)))
         if set(known).isdisjoint(self._counts(column, [])):
             found = f" It begins with '{known[0]:.40}'." if known else ""
             raise Mistake(
                 f"{file.name} should have a token on each line, and has none of column '{column.name}'.{found}"
             )
-        # A file cannot show these on a line of their own.
-        return list(dict.fromkeys([*known, " ", "\n"])) if self.unit == "characters" or self.spell else known
+        if self.unit == "characters" or self.spell:
+            # A file cannot show these on a line of their own.
+            known += [character for character in (" ", "\n") if character not in known]
+        return known
 
     def _counts(self, column: Column, stop_words: list[str]) -> Counter[str]:
         def count(chunk: Column) -> Counter[str]:
@@ -175,8 +206,10 @@ class Tokens:
                 pieces = self._split(text, items, stop_words)
                 if self.room:  # a token that is always cut off would never be trained
                     pieces = pieces.kept(tokenising.positions(pieces.lengths) < self.room)
-                found = (tokenising.characters(pieces.tokens) if self.spell else pieces).tokens.value_counts()
-                counts.update(dict(zip(found.field(0).to_pylist(), found.field(1).to_pylist(), strict=True)))
+                if self.spell:
+                    pieces = tokenising.characters(pieces.tokens)
+                distinct, occurrences = pieces.tokens.value_counts().flatten()
+                counts.update(dict(zip(distinct.to_pylist(), occurrences.to_pylist(), strict=True)))
             return counts
 
         total: Counter[str] = Counter()
@@ -188,18 +221,22 @@ class Tokens:
         counts = self._counts(column, stop_words)
         known = [token for token, count in counts.items() if count >= self.min_count and token not in ("", *MARKS)]
         if not known:
-            often = f" {self.min_count} times" * (self.min_count > 1)
+            often = f" {self.min_count} times" if self.min_count > 1 else ""
             raise Mistake(f"no token occurs{often} in the training rows of column '{column.name}'.")
-        return sorted(sorted(known), key=counts.__getitem__, reverse=True)[: self.max_vocabulary]
+        known.sort(key=lambda token: (-counts[token], token))
+        return known[: self.max_vocabulary]
 
     def _ids(self, tokens: pa.Array) -> np.ndarray:
+        """The marks come before the vocabulary, and a token outside it gets 0, which is `<unk>`."""
         found = pc.index_in(tokens, pa.array(self.fitted["tokens"], pa.string()))
         return found.fill_null(-len(self.marks)).to_numpy().astype(np.int64) + len(self.marks)
 
     def _spelt(self, tokens: pa.Array) -> np.ndarray:
+        """The character ids of each token: filled up with `<blank>` or, if it is too long, without its middle."""
         assert self.spell
         letters, sizes = tokenising.characters(tokens)
-        place, excess = tokenising.positions(sizes), np.repeat(np.maximum(sizes - self.spell, 0), sizes)
+        place = tokenising.positions(sizes)
+        excess = np.repeat(np.maximum(sizes - self.spell, 0), sizes)
         head = self.spell // 2
         kept = (place < head) | (place >= head + excess)
         ids = np.full((len(sizes), self.spell), self.marks.index(BLANK_TOKEN))
@@ -207,9 +244,11 @@ class Tokens:
         return ids
 
 
-def _refuse_idle(applies: object, reason: str, **options: object) -> None:
-    for name in (name for name, given in options.items() if applies and given):
-        raise Mistake(f"'{name}' has no effect, since {reason}.")
+def _refuse_unused(reason: str, **options: object) -> None:
+    """Refuses the first of the options that is set."""
+    for name, is_set in options.items():
+        if is_set:
+            raise Mistake(f"'{name}' has no effect, since {reason}.")
 
 
 def _items(column: Column) -> np.ndarray | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from streamrun.components.models.layers import Dropout, FunctionalLinear, RealSteps
-from streamrun.components.models.pooling import weights_over
+from streamrun.components.models.pooling import masked_softmax
 from streamrun.components.models.recurrent import Cell, Vector, first_state, recurrent_layer
 from streamrun.data.tokenising import END_TOKEN, START_TOKEN
 from streamrun.graph import Count, Mistake, Padded, Probability, Spec, Steps, Tokens
@@ -21,8 +21,14 @@ class Memory(NamedTuple):
     source: Padded
 
 
+def input_widths(source: Spec | None, initial: Spec | None) -> dict[str, int]:
+    """The width of each input that is wired, by port."""
+    specs = {"source": source, "initial": initial}
+    return {port: spec.width for port, spec in specs.items() if spec is not None}
+
+
 class Decoder(nn.Module):
-    """Scores each token of `target` from the right tokens before it. `generate` writes new text with it.
+    """Scores each token of `target` from the true tokens before it (teacher forcing). `generate` writes text with it.
 
     It attends to the steps of `source`, starts from the vector `initial`, or both. `target` needs `end: true`.
 
@@ -49,7 +55,7 @@ class Decoder(nn.Module):
         if not (source or initial):
             raise Mistake("needs 'source', 'initial' or both among its inputs.")
         self.target, self.size, self.cell = target, size, cell
-        self.widths = {"source": source and source.width, "initial": initial and initial.width}
+        self.input_widths = input_widths(source, initial)
         self.end = target.vocabulary.index(END_TOKEN)  # also the first input
         self.embedding = nn.Parameter(torch.randn(target.size, size) * 0.1)
         self.layers = nn.ModuleList(recurrent_layer(cell, size, size) for _ in range(layers))
@@ -62,36 +68,42 @@ class Decoder(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, target: Tokens, source: Steps | None = None, initial: Vector | None = None) -> Padded:
-        before = nn.functional.pad(target.values[:, :-1], (1, 0), value=self.end)
-        outputs, _ = self.advance(before, self.begin(initial))
+        previous_ids = nn.functional.pad(target.values[:, :-1], (1, 0), value=self.end)
+        outputs, _ = self.recur(previous_ids, self.first_states(initial))
+        attended = self.attend(outputs, self.memory_of(source))
         steps = RealSteps(target)
-        scores = self.score(steps.packed(self.attend(outputs, self.remember(source))))
+        scores = self.score(steps.packed(attended))
         return Padded(steps.padded(scores), target.lengths)
 
     def describe(self, spec: Spec) -> Spec:
         return spec.meaning_from(self.target)
 
-    def begin(self, initial: Tensor | None) -> list[Any]:
+    def first_states(self, initial: Tensor | None) -> list[Any]:
         """The first state of each layer."""
         if self.bridge is None:
             return [None] * len(self.layers)
         return [first_state(self.cell, hidden) for hidden in self.bridge(initial).tanh().split(self.size, 1)]
 
-    def remember(self, source: Padded | None) -> Memory | None:
-        return Memory(self.keys(source.values), source) if self.keys and source else None
+    def memory_of(self, source: Padded | None) -> Memory | None:
+        if self.keys is None or source is None:
+            return None
+        return Memory(self.keys(source.values), source)
 
-    def advance(self, ids: Tensor, states: list[Any]) -> tuple[Tensor, list[Any]]:
-        values, after = nn.functional.embedding(ids, self.embedding), []
+    def recur(self, ids: Tensor, states: list[Any]) -> tuple[Tensor, list[Any]]:
+        """The last layer's output at each step, and the state of each layer afterwards."""
+        values = nn.functional.embedding(ids, self.embedding)
+        next_states = []
         for layer, state in zip(self.layers, states, strict=True):
-            values, state = layer(self.dropout(values), state)
-            after.append(state)
-        return values, after
+            values, next_state = layer(self.dropout(values), state)
+            next_states.append(next_state)
+        return values, next_states
 
     def attend(self, outputs: Tensor, memory: Memory | None) -> Tensor:
         """Attention comes after the recurrent layers, so that they take a whole target in one call."""
-        if not (memory and self.combine):
+        if memory is None or self.combine is None:
             return outputs
-        context = weights_over(outputs @ memory.keys.mT, memory.source.mask[:, None]) @ memory.source.values
+        weights = masked_softmax(outputs @ memory.keys.mT, memory.source.mask[:, None])
+        context = weights @ memory.source.values
         return self.combine(self.dropout(torch.cat([outputs, context], 2))).tanh()
 
     def score(self, outputs: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ def vocabulary_of(ids: Spec) -> tuple[str, ...]:
 class Embedding(nn.Module):
     """A learned vector for each id. A missing or unknown label gives zeros.
 
-    std: The deviation of the first weights.
-    vectors: A text file of GloVe, fastText or word2vec, whose vectors the words in it start from.
+    std: The standard deviation of the initial weights.
+    vectors: A text file of GloVe, fastText or word2vec. The words in it start from their vectors there.
     dropout: Applied to the result.
     """
 
@@ -62,8 +62,10 @@ class Embedding(nn.Module):
 
     def forward(self, ids: Ids) -> Floats:
         if self.may_be_missing:
-            return self.dropout(nn.functional.embedding(ids.clamp(min=0), self.weight) * (ids >= 0)[..., None])
-        return self.dropout(nn.functional.embedding(ids, self.weight))
+            vectors = nn.functional.embedding(ids.clamp(min=0), self.weight) * (ids >= 0)[..., None]
+        else:
+            vectors = nn.functional.embedding(ids, self.weight)
+        return self.dropout(vectors)
 
 
 class Unembed(nn.Module):
@@ -83,10 +85,12 @@ class Unembed(nn.Module):
         self.linear = FunctionalLinear()
 
     def forward(self, x: Features) -> Features:
-        return self.linear(self.project(x), self.tied[0].weight, self.bias)
+        (embedding,) = self.tied
+        return self.linear(self.project(x), embedding.weight, self.bias)
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.but(vocabulary=self.tied[0].vocabulary, spacing=self.tied[0].spacing)
+        (embedding,) = self.tied
+        return spec.but(vocabulary=embedding.vocabulary, spacing=embedding.spacing)
 
 
 class OneHot(nn.Module):
@@ -119,13 +123,14 @@ class Spelling(nn.Module):
         super().__init__()
         self.kernel = kernel
         self.embedding = nn.Embedding(len(vocabulary_of(letters)), embedding_size)
-        self.filters, self.dropout = nn.Linear(kernel * embedding_size, size), Dropout(dropout)
+        self.filters = nn.Linear(kernel * embedding_size, size)
+        self.dropout = Dropout(dropout)
 
     def forward(self, letters: Annotated[Padded, Port("int", "time letters")]) -> Padded:
         steps = RealSteps(letters)
         vectors: Tensor = self.embedding(steps.packed(letters.values))
-        margins = (0, 0, self.kernel // 2, (self.kernel - 1) // 2)
-        margined, length = nn.functional.pad(vectors, margins), vectors.shape[1]
-        windows = torch.cat([margined[:, start : start + length] for start in range(self.kernel)], 2)
-        found = self.filters(windows).max(1).values
-        return Padded(steps.padded(self.dropout(found.relu())), letters.lengths)
+        length = vectors.shape[1]
+        padded = nn.functional.pad(vectors, (0, 0, self.kernel // 2, (self.kernel - 1) // 2))
+        windows = torch.cat([padded[:, start : start + length] for start in range(self.kernel)], 2)
+        pooled = self.filters(windows).max(1).values
+        return Padded(steps.padded(self.dropout(pooled.relu())), letters.lengths)

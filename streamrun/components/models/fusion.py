@@ -1,6 +1,7 @@
 """Components that join two kinds of input, such as an image and a question about it."""
 
 import functools
+import itertools
 import operator
 from typing import Annotated, Literal, NamedTuple
 
@@ -26,16 +27,21 @@ class Combine(nn.Module):
         super().__init__()
         if len(x) < 2:
             raise Mistake("needs two streams or more.")
-        if len({spec.item_shape[:-1] if size else spec.item_shape for spec in x}) > 1:
+        shapes = {spec.item_shape[:-1] if size else spec.item_shape for spec in x}
+        if len(shapes) > 1:
             hint = "" if size else " Set 'size' to map them to one width."
             raise Mistake(f"needs streams of one shape, and gets {', '.join(map(str, x))}.{hint}")
-        self.repeated = [not spec.is_sequence and any(other.is_sequence for other in x) for spec in x]
+        has_sequence = any(spec.is_sequence for spec in x)
+        self.needs_time_axis = [has_sequence and not spec.is_sequence for spec in x]
         self.join = operator.add if mode == "sum" else operator.mul
         self.projections = nn.ModuleList(nn.Linear(spec.width, size) if size else nn.Identity() for spec in x)
 
     def forward(self, x: list[Annotated[Tensor, Port("float", matched="time")]]) -> Floats:
-        parts = (layer(part) for layer, part in zip(self.projections, x, strict=True))
-        return functools.reduce(self.join, (p[:, None] if r else p for p, r in zip(parts, self.repeated, strict=True)))
+        parts = []
+        for part, projection, needs_time_axis in zip(x, self.projections, self.needs_time_axis, strict=True):
+            projected = projection(part)
+            parts.append(projected[:, None] if needs_time_axis else projected)
+        return functools.reduce(self.join, parts)
 
 
 class Bilinear(nn.Module):
@@ -61,16 +67,20 @@ class Bilinear(nn.Module):
         super().__init__()
         if factors and mode != "factorized":
             raise Mistake("'factors' belongs to mode: factorized.")
-        self.mode, self.size, self.dropout = mode, size, nn.Dropout(dropout)
+        self.mode, self.size = mode, size
+        self.dropout = nn.Dropout(dropout)
         width = size * (factors or 2) if mode == "factorized" else size
-        self.a, self.b = ((_CountSketch if mode == "compact" else nn.Linear)(spec.width, width) for spec in (a, b))
+        projection = _CountSketch if mode == "compact" else nn.Linear
+        self.a = projection(a.width, width)
+        self.b = projection(b.width, width)
 
     def forward(self, a: Vector, b: Vector) -> Features:
         a, b = self.a(a), self.b(b)
         if self.mode == "low_rank":
             return self.dropout(a.tanh() * b.tanh())
         if self.mode == "compact":
-            pooled = self.dropout(torch.fft.irfft(torch.fft.rfft(a.float()) * torch.fft.rfft(b.float()), self.size))
+            spectrum = torch.fft.rfft(a.float()) * torch.fft.rfft(b.float())
+            pooled = self.dropout(torch.fft.irfft(spectrum, self.size))
         else:
             pooled = self.dropout(a * b).unflatten(1, (self.size, -1)).sum(2)
         # A signed square root whose slope stays finite at 0.
@@ -101,13 +111,14 @@ class Attend(nn.Module):
 
     `glimpses` has the sums side by side. `weights` has a map for each head, or the heads' weights for each step.
 
-    hidden: The width of the layer in which an item meets the query.
+    hidden: The width of the layer that combines an item with the query.
     heads: How many sums are made.
     """
 
     def __init__(self, items: Spec, query: Spec, *, hidden: Count = 128, heads: Count = 2) -> None:
         super().__init__()
-        self.item, self.query = nn.Linear(_item_width(items), hidden, bias=False), nn.Linear(query.width, hidden)
+        self.item = nn.Linear(_item_width(items), hidden, bias=False)
+        self.query = nn.Linear(query.width, hidden)
         self.scorer = nn.Linear(hidden, heads, bias=False)
 
     def forward(self, items: Items, query: Vector) -> Attended:
@@ -140,11 +151,13 @@ class Relation(nn.Module):
             places = torch.cartesian_prod(*(torch.linspace(-1, 1, side) for side in items.item_shape[1:]))
             if len(places) > self.MOST_PLACES:
                 raise Mistake(f"gets {len(places):,} places, and takes at most {self.MOST_PLACES:,}. Pool the maps.")
-            self.places, width = nn.Buffer(places, persistent=False), width + 2
+            self.places = nn.Buffer(places, persistent=False)
+            width += 2
         # The first layer is linear, so each item goes through it once, and not once for each pair.
-        self.first, self.second = nn.Linear(width, hidden[0]), nn.Linear(width, hidden[0], bias=False)
+        self.first = nn.Linear(width, hidden[0])
+        self.second = nn.Linear(width, hidden[0], bias=False)
         self.query = nn.Linear(query.width, hidden[0], bias=False) if query else None
-        self.layers = nn.ModuleList(map(nn.Linear, hidden, hidden[1:]))
+        self.layers = nn.ModuleList(nn.Linear(before, after) for before, after in itertools.pairwise(hidden))
 
     def forward(
         self, items: Items, query: Annotated[Tensor | None, Port("float", "width", matched=False)] = None
@@ -152,7 +165,9 @@ class Relation(nn.Module):
         values = _as_items(items)
         if not isinstance(items, Padded):
             values = torch.cat([values, self.places.expand(values.shape[0], -1, -1)], 2)
-        first = self.first(values) + self.query(query)[:, None] if self.query else self.first(values)
+        first = self.first(values)
+        if self.query is not None:
+            first = first + self.query(query)[:, None]
         pairs = (first[:, :, None] + self.second(values)[:, None]).relu_().flatten(1, 2)
         for layer in self.layers:
             pairs = layer(pairs).relu()
@@ -169,5 +184,5 @@ def _item_width(items: Spec) -> int:
 
 
 def _as_items(items: Tensor | Padded) -> Tensor:
-    """Rows, items, width. Of channels-last maps, this is a view."""
+    """The steps or places as (rows, items, width). Channels-last maps need no copy for that."""
     return items.values if isinstance(items, Padded) else items.flatten(2).mT

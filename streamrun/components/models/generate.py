@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from streamrun.components.models.decoder import Decoder
+from streamrun.components.models.decoder import Decoder, input_widths
 from streamrun.components.models.recurrent import Vector
 from streamrun.data.tokenising import UNKNOWN_TOKEN
 from streamrun.graph import Component, Count, Mistake, Padded, Spec, Steps
@@ -37,8 +37,8 @@ class Generate(nn.Module):
         super().__init__()
         if not isinstance(decoder, Decoder):
             raise Mistake("'decoder' should name a component of the type decoder.")
-        if decoder.widths != {"source": source and source.width, "initial": initial and initial.width}:
-            needed = " and ".join(f"'{port}' of width {width}" for port, width in decoder.widths.items() if width)
+        if decoder.input_widths != input_widths(source, initial):
+            needed = " and ".join(f"'{port}' of width {width}" for port, width in decoder.input_widths.items())
             raise Mistake(f"needs the inputs that its decoder has: {needed}.")
         if beam == 1 and length_penalty != 1:
             raise Mistake("'length_penalty' has no effect with a beam of 1.")
@@ -47,37 +47,63 @@ class Generate(nn.Module):
 
     @torch.no_grad()
     def forward(self, source: Steps | None = None, initial: Vector | None = None) -> Padded:
-        (decoder,), beam = self.borrowed, self.beam
-        some = source.values if source else initial
-        assert some is not None and decoder.target.vocabulary
-        rows, device, end = torch.arange(len(some), device=some.device)[:, None], some.device, decoder.end
-        if source:  # even the rounding that more padding brings could tip a tie
-            source = Padded(source.values[:, : max(1, int(source.lengths.max()))], source.lengths)
-        memory = decoder.remember(source)
-        states = decoder.begin(None if initial is None else initial.repeat_interleave(beam, 0))
-        texts = torch.full((len(some), beam, 1), end, device=device)
-        totals = torch.full((len(some), beam), -torch.inf, device=device)
-        totals[:, 0] = 0
-        done = totals < 0
-        for _ in range(self.max_length):
-            outputs, states = decoder.advance(texts[..., -1].reshape(-1, 1), states)
-            scores = decoder.score(decoder.attend(outputs.reshape(len(some), beam, -1), memory)).float().log_softmax(2)
-            scores[..., decoder.target.vocabulary.index(UNKNOWN_TOKEN)] = -torch.inf
-            # A text that has ended goes on with `</s>` at no cost, and so keeps its place in the beam.
-            scores.masked_fill_(done[..., None], -torch.inf)[..., end].masked_fill_(done, 0.0)
-            totals, chosen = (totals[..., None] + scores).flatten(1).topk(beam)
-            parents, tokens = chosen // scores.shape[2], chosen % scores.shape[2]
-            texts = torch.cat([texts[rows, parents], tokens[..., None]], 2)
-            states = [_picked(state, (rows * beam + parents).flatten()) for state in states]
-            if (done := (tokens == end) | totals.isneginf()).all():
-                break
-        lengths = (texts != end).sum(2)
-        best = (totals / (lengths + done) ** self.length_penalty).argmax(1)
-        return Padded(texts[rows[:, 0], best, 1:], lengths[rows[:, 0], best])
+        (decoder,) = self.borrowed
+        reference = initial if source is None else source.values
+        assert reference is not None
+        texts, log_probabilities, ended = self._search(len(reference), reference.device, source, initial)
+        lengths = (texts != decoder.end).sum(2)
+        best = (log_probabilities / (lengths + ended) ** self.length_penalty).argmax(1)
+        rows = torch.arange(len(best), device=best.device)
+        return Padded(texts[rows, best, 1:], lengths[rows, best])
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.meaning_from(self.borrowed[0].target).but(element="text", joined=True)
+        (decoder,) = self.borrowed
+        return spec.meaning_from(decoder.target).but(element="text", joined=True)
+
+    def _search(
+        self, batch_size: int, device: torch.device, source: Padded | None, initial: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The last beam: its texts as (rows, beam, time), their log-probabilities, and which of them have ended."""
+        (decoder,) = self.borrowed
+        if source is not None:  # even the rounding that more padding brings could tip a tie
+            source = Padded(source.values[:, : max(1, int(source.lengths.max()))], source.lengths)
+        if initial is not None:
+            initial = initial.repeat_interleave(self.beam, 0)
+        memory = decoder.memory_of(source)
+        states = decoder.first_states(initial)
+        rows = torch.arange(batch_size, device=device)[:, None]
+        texts = torch.full((batch_size, self.beam, 1), decoder.end, device=device)
+        # The search starts from one text. The other places of the beam are empty, and count as ended.
+        log_probabilities = torch.full((batch_size, self.beam), -torch.inf, device=device)
+        log_probabilities[:, 0] = 0
+        ended = log_probabilities.isneginf()
+        for _ in range(self.max_length):
+            outputs, states = decoder.recur(texts[..., -1].reshape(-1, 1), states)
+            attended = decoder.attend(outputs.reshape(batch_size, self.beam, -1), memory)
+            candidates = log_probabilities[..., None] + self._next_token_scores(attended, ended)
+            log_probabilities, chosen = candidates.flatten(1).topk(self.beam)
+            parents, tokens = chosen // decoder.target.size, chosen % decoder.target.size
+            texts = torch.cat([texts[rows, parents], tokens[..., None]], 2)
+            states = [_select_rows(state, (rows * self.beam + parents).flatten()) for state in states]
+            ended = (tokens == decoder.end) | log_probabilities.isneginf()
+            if ended.all():
+                break
+        return texts, log_probabilities, ended
+
+    def _next_token_scores(self, attended: Tensor, ended: Tensor) -> Tensor:
+        """Log-probabilities as (rows, beam, tokens)."""
+        (decoder,) = self.borrowed
+        assert decoder.target.vocabulary
+        scores = decoder.score(attended).float().log_softmax(2)
+        scores[..., decoder.target.vocabulary.index(UNKNOWN_TOKEN)] = -torch.inf
+        # A text that has ended goes on with `</s>` at no cost, and so keeps its place in the beam.
+        scores.masked_fill_(ended[..., None], -torch.inf)
+        scores[..., decoder.end].masked_fill_(ended, 0.0)
+        return scores
 
 
-def _picked(state: Any, index: Tensor) -> Any:
-    return state[:, index] if isinstance(state, Tensor) else tuple(part[:, index] for part in state)
+def _select_rows(state: Any, index: Tensor) -> Any:
+    """An LSTM's state is a pair of tensors, and that of other cells is one."""
+    if isinstance(state, Tensor):
+        return state[:, index]
+    return tuple(part[:, index] for part in state)

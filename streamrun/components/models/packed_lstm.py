@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from streamrun.graph import Padded
 
-_SHUT = -1e12  # a weight that drives any gate to exactly 0
+_CLOSING_WEIGHT = -1e12  # drives any gate to exactly 0
 
 
 class Lanes:
@@ -48,15 +48,15 @@ class Lanes:
 class PackedLSTM(nn.LSTM):
     """An `nn.LSTM` of one layer and direction that also takes lanes, if it is given their `gaps`.
 
-    The gaps become one more input feature, whose weights shut every gate. That leaves a state of exactly zero, so each
-    row starts afresh.
+    The gaps become one more input feature, whose weights close every gate. That leaves a state of exactly zero, so
+    each row starts afresh.
     """
 
     def forward(self, input: Any, hx: Any = None, gaps: Tensor | None = None) -> Any:
         if gaps is None:
             return super().forward(input, hx)
         input_weight, *others = self.all_weights[0]
-        weights = [nn.functional.pad(input_weight, (0, 1), value=_SHUT), *others]
+        weights = [nn.functional.pad(input_weight, (0, 1), value=_CLOSING_WEIGHT), *others]
         zeros = input.new_zeros(1, input.shape[1], self.hidden_size)
         output, hidden, cell = torch.lstm(
             torch.cat([input, gaps], 2),

@@ -42,20 +42,26 @@ class Pool(nn.Module):
             return values[:, 0] * (lengths > 0)
         real = x.mask[..., None]
         if self.mode == "max":
-            # As an image one pixel wide: only that kernel finds the place of a maximum with vector instructions.
-            image = (values + torch.where(real, 0.0, -torch.inf))[:, :, None].permute(0, 3, 1, 2)
-            return nn.functional.max_pool2d(image, (values.shape[1], 1)).flatten(1).masked_fill(lengths == 0, 0.0)
+            return _max_over_time(values + torch.where(real, 0.0, -torch.inf)).masked_fill(lengths == 0, 0.0)
         if self.mode == "attention":
-            return (weights_over(self.scorer(values).mT, real.mT) @ values).flatten(1)
+            weights = masked_softmax(self.scorer(values).mT, real.mT)
+            return (weights @ values).flatten(1)
         total = (values * real).sum(1)
         return total if self.mode == "sum" else total / lengths.clamp(min=1)
 
 
-def weights_over(scores: Tensor, real: Tensor) -> Tensor:
+def _max_over_time(values: Tensor) -> Tensor:
+    """Pools an image one pixel wide, since only that kernel finds the place of a maximum with vector instructions."""
+    image = values[:, :, None].permute(0, 3, 1, 2)
+    return nn.functional.max_pool2d(image, (values.shape[1], 1)).flatten(1)
+
+
+def masked_softmax(scores: Tensor, real: Tensor) -> Tensor:
     """A softmax on the last axis over the real steps, and zeros where there are none."""
     return scores.masked_fill(~real, torch.finfo(scores.dtype).min).softmax(-1) * real
 
 
 def last_step(x: Padded) -> Tensor:
+    """Each row's last real step, and zeros for an empty row."""
     index = (x.lengths - 1).clamp(min=0)[:, None, None].expand(-1, 1, x.values.shape[2])
     return x.values.gather(1, index)[:, 0] * (x.lengths > 0)[:, None]

@@ -14,7 +14,7 @@ from streamrun.graph import Mistake, Padded, Port, Spec
 
 __all__ = ["Pretrained"]
 
-_GROUP = 6
+_ROWS_PER_GROUP = 6
 
 
 class Pretrained(nn.Module):
@@ -27,15 +27,16 @@ class Pretrained(nn.Module):
         super().__init__()
         if x.prepared_for is None:
             raise Mistake("its input should come from pretrained_tokens or pretrained_pixels, which name the model.")
-        if output == ("maps" if x.is_sequence else "states"):
+        if (output == "maps" and x.is_sequence) or (output == "states" and not x.is_sequence):
             raise Mistake("'maps' are for images, and 'states' for text.")
         self.recipe, self.output = json.loads(x.prepared_for), output
         if x.is_sequence and output == "vector":
             if self.recipe["pooling"] is None:
                 raise Mistake("this model makes its vector in a way that is not supported. Use output: states.")
             self.pool = Pool(x, mode=self.recipe["pooling"])
-        for name in () if x.is_sequence else ("mean", "std"):
-            self.register_buffer(name, torch.tensor(self.recipe[name])[:, None, None], persistent=False)
+        if not x.is_sequence:
+            self.mean = nn.Buffer(torch.tensor(self.recipe["mean"])[:, None, None], persistent=False)
+            self.std = nn.Buffer(torch.tensor(self.recipe["std"])[:, None, None], persistent=False)
         with hub.library() as transformers:
             config, options = self._config(transformers)
             self.model = self._encoder(transformers.AutoModel.from_config(config, **options))
@@ -47,32 +48,37 @@ class Pretrained(nn.Module):
             config, options = self._config(transformers)
             options |= {"use_safetensors": True, "local_files_only": True, "output_loading_info": True}
             model, report = transformers.AutoModel.from_pretrained(folder, config=config, **options)
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("decoder.")):
+        missing = sorted(key for key in report["missing_keys"] if not key.startswith("decoder."))
+        if missing:
             raise Mistake(f"{self.recipe['name']} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
         self.model.load_state_dict(self._encoder(model).state_dict())
 
     def forward(self, x: Annotated[Tensor | Padded, Port("int|float")]) -> Tensor:
-        return self._of_text(x) if isinstance(x, Padded) else self._of_images(x)
+        return self._encode_texts(x) if isinstance(x, Padded) else self._encode_images(x)
 
-    def _of_text(self, x: Padded) -> Tensor:
-        if x.values.device.type != "cpu" or len(x.lengths) <= _GROUP:
-            return self._of_texts_up_to(x, self.recipe["max_length"])
+    def _encode_texts(self, x: Padded) -> Tensor:
+        if not x.values.is_cpu or len(x.lengths) <= _ROWS_PER_GROUP:
+            return self._encode_group(x, self.recipe["max_length"])
         # A CPU pays for every step of padding, so rows of similar length go together.
         order = x.lengths.argsort(stable=True)
-        groups = (Padded(x.values[rows], x.lengths[rows]) for rows in order.split(_GROUP))
-        return torch.cat([self._of_texts_up_to(g, max(1, int(g.lengths[-1]))) for g in groups])[order.argsort()]
+        outputs = []
+        for rows in order.split(_ROWS_PER_GROUP):
+            group = Padded(x.values[rows], x.lengths[rows])
+            outputs.append(self._encode_group(group, max(1, int(group.lengths.max()))))
+        return torch.cat(outputs)[order.argsort()]
 
-    def _of_texts_up_to(self, x: Padded, longest: int) -> Tensor:
-        real = Padded(x.values[:, :longest], x.lengths)
-        states = self.model(input_ids=real.values, attention_mask=real.mask.long()).last_hidden_state
+    def _encode_group(self, x: Padded, longest: int) -> Tensor:
+        trimmed = Padded(x.values[:, :longest], x.lengths)
+        states = self.model(input_ids=trimmed.values, attention_mask=trimmed.mask.long()).last_hidden_state
         if self.output == "states":
             return nn.functional.pad(states, (0, 0, 0, x.values.shape[1] - states.shape[1]))
         vector = self.pool(Padded(states, x.lengths))
         return nn.functional.normalize(vector) if self.recipe["normalize"] else vector
 
-    def _of_images(self, x: Tensor) -> Tensor:
-        result = self.model(pixel_values=(x - self.get_buffer("mean")) / self.get_buffer("std"))
-        states, pooled = result.last_hidden_state, getattr(result, "pooler_output", None)
+    def _encode_images(self, x: Tensor) -> Tensor:
+        result = self.model(pixel_values=(x - self.mean) / self.std)
+        states = result.last_hidden_state
+        pooled = getattr(result, "pooler_output", None)
         if self.output == "vector" and pooled is not None:
             return pooled.flatten(1)
         if states.ndim == 3:  # a transformer's patches, after any class token
@@ -87,9 +93,10 @@ class Pretrained(nn.Module):
     def _config(self, transformers: Any) -> tuple[Any, dict[str, Any]]:
         config = transformers.AutoConfig.for_model(**self.recipe["config"])
         options = {"trust_remote_code": False, "dtype": torch.float32}
-        # This layer is often absent from a checkpoint, and would then have random weights.
-        has_pooler = "add_pooling_layer" in inspect.signature(transformers.MODEL_MAPPING[type(config)]).parameters
-        return config, options | ({"add_pooling_layer": False} if has_pooler else {})
+        # The pooling layer is often absent from a checkpoint, and would then have random weights.
+        if "add_pooling_layer" in inspect.signature(transformers.MODEL_MAPPING[type(config)]).parameters:
+            options["add_pooling_layer"] = False
+        return config, options
 
     def _encoder(self, model: Any) -> Any:
         return model.get_encoder() if self.recipe["config"].get("is_encoder_decoder") else model
