@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from streamrun.config.signature import evaluated
+from streamrun.errors import counted
 from streamrun.graph.declaration import ENCODER, EXPORTER, LOSS, METRIC, MODEL
 from streamrun.graph.dry_run import spec_of
 from streamrun.graph.ports import Port
@@ -23,7 +24,7 @@ def ports(trial: Trial) -> str | None:
         outputs = trial.outputs(trial.inputs(slice(rows)), training)
         for (name, output), port in zip(outputs.items(), _declared_ports(trial), strict=True):
             spec, built = spec_of(output), trial.graph.specs[name]
-            when = f"on {rows} row{'s' * (rows > 1)} in {'training' if training else 'evaluation'} mode"
+            when = f"on {counted(rows, 'row')} in {'training' if training else 'evaluation'} mode"
             if len(tensor_of(output)) != rows or spec.shape != built.shape:
                 return f"'{name}' was built as {built}, and has the shape {list(tensor_of(output).shape)} {when}."
             if port.sizes(spec) is None:
@@ -33,27 +34,28 @@ def ports(trial: Trial) -> str | None:
 
 def gradients(trial: Trial) -> str | None:
     values = trial.inputs()
-    floats = [tensor.requires_grad_() for value in values if (tensor := tensor_of(value)).is_floating_point()]
-    outputs = trial.outputs(values, training=True).values()
-    parts = [
-        output.total if trial.node.role == LOSS else torch.cat([*map(torch.ravel, unpadded(output))])
-        for output in outputs
-    ]
-    if not (parts := [part for part in parts if part.is_floating_point()]):
+    float_inputs = [tensor for tensor in map(tensor_of, values) if tensor.is_floating_point()]
+    for tensor in float_inputs:
+        tensor.requires_grad_()
+    outputs = _float_outputs(trial, values)
+    weights = {}
+    if trial.node.module is not None:
+        weights = {name: weight for name, weight in trial.node.module.named_parameters() if weight.requires_grad}
+    if not outputs or not (float_inputs or weights):
         return None
-    named = trial.node.module.named_parameters() if trial.node.module is not None else ()
-    weights = {name: weight for name, weight in named if weight.requires_grad}
-    if not (floats or weights):
-        return None
-    total = torch.stack([(part * (0.5 + torch.rand_like(part))).sum() for part in parts]).sum()
+
+    # A plain sum would have no gradient behind a softmax or a norm, so each element gets a random factor.
+    total = torch.stack([(output * (0.5 + torch.rand_like(output))).sum() for output in outputs]).sum()
     if not total.requires_grad:
         return "no gradient flows through it."
-    found = torch.autograd.grad(total, [*weights.values(), *floats], allow_unused=True)
-    if unreached := [name for name, gradient in zip(weights, found, strict=False) if gradient is None]:
+    found = torch.autograd.grad(total, [*weights.values(), *float_inputs], allow_unused=True)
+    of_weights, of_inputs = found[: len(weights)], found[len(weights) :]
+    unreached = [name for name, gradient in zip(weights, of_weights, strict=True) if gradient is None]
+    if unreached:
         return f"no gradient reaches its weights: {', '.join(unreached)}."
     if not all(gradient is None or gradient.isfinite().all() for gradient in found):
         return "a gradient is NaN or infinite."
-    if floats and not any(gradient is not None and gradient.any() for gradient in found[len(weights) :]):
+    if float_inputs and not any(gradient is not None and gradient.any() for gradient in of_inputs):
         return "no gradient reaches its inputs, so nothing upstream of it would learn."
     return None
 
@@ -61,13 +63,14 @@ def gradients(trial: Trial) -> str | None:
 def saving(trial: Trial) -> str | None:
     if trial.node.role == ENCODER:
         problem = _difference(trial.encoded(slice(None)), trial.reopened().encoded(slice(None)))
-        return problem and f"rebuilt from what `fit` returned, {problem} Keep all that `encode` needs in that."
-    with torch.no_grad():
+        return f"rebuilt from what `fit` returned, {problem} Keep all that `encode` needs in that." if problem else None
+    with torch.no_grad():  # stands in for training: the weights move, and so does any running state
         for weight in trial.node.weights:
-            weight.add_(torch.randn_like(weight), alpha=0.01 * weight.requires_grad)
+            if weight.requires_grad:
+                weight.add_(torch.randn_like(weight), alpha=0.01)
         trial.outputs(trial.inputs(), training=True)
     problem = _difference(trial.results(trial.inputs()), trial.reopened().results(trial.inputs()))
-    return problem and f"saved and loaded, {problem} Keep its state in parameters and buffers."
+    return f"saved and loaded, {problem} Keep its state in parameters and buffers." if problem else None
 
 
 def batch(trial: Trial) -> str | None:
@@ -80,20 +83,20 @@ def batch(trial: Trial) -> str | None:
         values = trial.inputs()
         alone = [[part_of(value, row) for value in values] for row in rows]
         problem = _difference(trial.results(values), trial.results(*alone))
-    return problem and f"given one row at a time, {problem}"
+    return f"given one row at a time, {problem}" if problem else None
 
 
 def padding(trial: Trial) -> str | None:
     values = trial.inputs()
-    spoilt = [_with_other_padding(value) for value in values]
-    problem = _difference(trial.results(values), trial.results(spoilt))
-    return problem and f"with other values in the padding, {problem}"
+    repadded = [_with_other_padding(value) for value in values]
+    problem = _difference(trial.results(values), trial.results(repadded))
+    return f"with other values in the padding, {problem}" if problem else None
 
 
 def capture(trial: Trial) -> str | None:
     if trial.node.declaration.returns is Gathered:  # left out of the training step
         return None
-    return trial.node.blocker and f"it {trial.node.blocker}, so a CUDA graph cannot replay it."
+    return f"it {trial.node.blocker}, so a CUDA graph cannot replay it." if trial.node.blocker else None
 
 
 def writing(trial: Trial) -> str | None:
@@ -117,12 +120,24 @@ CHECKS: dict[Callable[[Trial], str | None], tuple[str, ...]] = {
 }
 
 
+def _float_outputs(trial: Trial, values: list[Value]) -> list[Tensor]:
+    """What a gradient can start from in training mode: a loss's total, or each output without its padding."""
+    outputs = trial.outputs(values, training=True).values()
+    if trial.node.role == LOSS:
+        tensors = [loss.total for loss in outputs]
+    else:
+        tensors = [torch.cat([row.ravel() for row in unpadded(output)]) for output in outputs]
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
 def _declared_ports(trial: Trial) -> list[Port]:
     declaration = trial.node.declaration
     assert declaration.function
     if declaration.outputs:
         hints = get_type_hints(declaration.returns, include_extras=True)
-        annotations = [hints.get(name.partition(".")[2] or declaration.outputs[0]) for name in trial.node.outputs]
+        # The stream `name.field` is that field, and the bare `name` is the first.
+        fields = [stream.partition(".")[2] or declaration.outputs[0] for stream in trial.node.outputs]
+        annotations = [hints.get(field) for field in fields]
     else:
         written = getattr(declaration.function, "__annotations__", {}).get("return")
         annotations = [evaluated(written, declaration.function)] * len(trial.node.outputs)
@@ -138,7 +153,8 @@ def _with_other_padding(value: Value) -> Value:
     """Longer, and full of large numbers or of ids that real steps have."""
     if not isinstance(value, Padded):
         return value
-    real, (rows, time) = value.values[value.mask], value.values.shape[:2]
+    real = value.values[value.mask]
+    rows, time = value.values.shape[:2]
     other = real[torch.randint(len(real), (rows, time + 3))]
     result = Padded(other * 100 if other.is_floating_point() else other, value.lengths)
     result.values[result.mask] = real
@@ -151,7 +167,7 @@ def _difference(expected: Results, found: Results) -> str | None:
         if len(expected[name]) != len(found[name]):
             return f"{stream} has {len(found[name])} rows in place of {len(expected[name])}."
         for row, (old, new) in enumerate(zip(expected[name], found[name], strict=True)):
-            what = f"row {row} of {stream}" if expected[name][1:] else stream
+            what = f"row {row} of {stream}" if len(expected[name]) > 1 else stream
             if old.shape != new.shape:
                 return f"{what} has the shape {list(new.shape)} in place of {list(old.shape)}."
             if not torch.allclose(old.double(), new.double(), rtol=1e-4, atol=1e-5, equal_nan=True):

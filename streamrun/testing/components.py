@@ -43,8 +43,9 @@ def check_component(
     """
     __tracebackhide__ = True
     names = [check.__name__ for check in CHECKS]
-    for name in set(expect_to_fail) - set(names):
-        raise ValueError(f"no check is named '{name}'.{suggest(name, names)}")
+    for name in expect_to_fail:
+        if name not in names:
+            raise ValueError(f"no check is named '{name}'.{suggest(name, names)}")
     with tempfile.TemporaryDirectory() as folder, _named(component) as kind, _own_random_state():
         entry = {"type": kind, "inputs": inputs, **parameters}
         pipeline = {**(upstream or {}), NAME: entry}
@@ -67,8 +68,10 @@ def check_component(
 
 def _faults(trial: Trial) -> Iterator[tuple[str, str]]:
     for check, roles in CHECKS.items():
+        if trial.node.role not in roles:
+            continue
         try:
-            fault = check(trial) if trial.node.role in roles else None
+            fault = check(trial)
         except Exception as error:
             fault = describe(error)
         if fault:
@@ -76,8 +79,9 @@ def _faults(trial: Trial) -> Iterator[tuple[str, str]]:
 
 
 def _write(columns: Mapping[str, Any], folder: Path) -> Path:
-    arrays = {name: from_numpy(own) if isinstance(own, np.ndarray) else own for name, own in columns.items()}
-    with (path := folder / "samples.npz").open("wb") as stream:
+    arrays = {name: from_numpy(cells) if isinstance(cells, np.ndarray) else cells for name, cells in columns.items()}
+    path = folder / "samples.npz"
+    with path.open("wb") as stream:
         write_npz(stream, iter([pa.record_batch(arrays)]))
     return path
 

@@ -29,12 +29,15 @@ def check_golden(
     once, so that a variable that was left set cannot make it pass.
     """
     __tracebackhide__ = True
-    config, file = source if isinstance(source, Mapping) else Path(source), Path(file)
+    config = source if isinstance(source, Mapping) else Path(source)
+    file = Path(file)
     update = os.environ.get(UPDATE, "0") not in ("", "0")
     if not (update or file.exists()):
         raise AssertionError(f"there is no golden file {file}. Record it by running this with {UPDATE}=1.")
     drawing = Path(plot) if plot and not update else None
     differences = golden(config, overrides, file, settings, Listener(), update=update, plot=drawing).differences
-    if differences != []:
-        advice = f"differs. If the change is meant, run this with {UPDATE}=1."
-        raise AssertionError("\n".join([f"{file} {'was recorded anew.' if update else advice}", *(differences or ())]))
+    if differences == []:
+        return
+    outcome = "was recorded anew." if update else f"differs. If the change is meant, run this with {UPDATE}=1."
+    # `differences` is None if there was no file to compare with.
+    raise AssertionError("\n".join([f"{file} {outcome}", *(differences or ())]))

@@ -1,6 +1,5 @@
 """The small data set, and the streams made of it, that a component under test can be wired to."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +46,16 @@ def columns() -> dict[str, pa.Array]:
 def with_their_streams(pipeline: Mapping[str, Any]) -> dict[str, Any]:
     """The pipeline, with those of `STREAMS` that it names."""
     result = dict(pipeline)
-    for name in reversed(STREAMS):
-        if name not in result and re.search(rf"(?<!'type': )'{name}'(?!:)", repr(result)):
+    for name in reversed(STREAMS):  # each uses only those before it
+        if name not in result and _mentions(list(result.values()), name):
             result[name] = STREAMS[name]
     return result
+
+
+def _mentions(setting: Any, stream: str) -> bool:
+    """Whether the name is a value anywhere in the setting, other than as a component's `type`."""
+    if isinstance(setting, Mapping):
+        return any(_mentions(value, stream) for key, value in setting.items() if key != "type")
+    if isinstance(setting, list | tuple):
+        return any(_mentions(value, stream) for value in setting)
+    return isinstance(setting, str) and setting == stream

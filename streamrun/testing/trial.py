@@ -26,14 +26,15 @@ class Trial:
     def __init__(self, config: Mapping[str, Any], folder: Path, fitted: Mapping[str, Any] | None = None) -> None:
         self.config, self.folder = config, folder
         self.setup = prepare(config, fitted=fitted, read_data=fitted is None)
-        self.graph, self.rows = self.setup.graph, self.setup.rows("train")
+        self.graph = self.setup.graph
+        self.rows = self.setup.rows("train")
         self.node = self.graph.nodes[NAME]
-        # One that takes the rows of any input gets all of them from its first.
+        # A component with `Partial` inputs, such as `join`, gets all its rows from the first.
         self.sources = self.node.sources[:1] if self.node.declaration.covers_any else self.node.sources
 
     @cached_property
     def size(self) -> int:
-        """The rows that it runs on."""
+        """The number of rows that the component runs on."""
         if self.node.role == ENCODER:
             return sum(part.size for part in self.rows.values())
         return len(tensor_of(self.inputs()[0]))
@@ -49,7 +50,8 @@ class Trial:
     def inputs(self, rows: slice = slice(None)) -> list[Value]:
         """Fresh copies, padded no further than these rows need."""
         cover = self.graph.covers[self.sources[0]] if self.node.declaration.covers_any else self.node.cover
-        store = EncodedSplit(self.graph, self.rows, needed := [*self.sources, *cover.masks])
+        needed = [*self.sources, *cover.masks]
+        store = EncodedSplit(self.graph, self.rows, needed)
         batch = next(store.in_order(store.size))
         self.graph.set_training(False)
         with torch.no_grad():
@@ -61,36 +63,46 @@ class Trial:
         if not self.node.declaration.covers_any:
             return self.node.call(*values)
         rows = len(tensor_of(values[0]))
-        return self.node.call(Partial(values[0], torch.arange(rows), rows), *[None] * len(self.node.sources[1:]))
+        absent = [None] * (len(self.node.sources) - 1)
+        return self.node.call(Partial(values[0], torch.arange(rows), rows), *absent)
 
     def outputs(self, values: Sequence[Value], training: bool = False) -> dict[str, Any]:
         self.graph.set_training(training)
         result = self.call(*values)
-        return dict(zip(self.node.outputs, result if self.node.outputs[1:] else [result], strict=True))
+        results = result if len(self.node.outputs) > 1 else [result]
+        return dict(zip(self.node.outputs, results, strict=True))
 
     @torch.no_grad()
     def results(self, *batches: Sequence[Value]) -> dict[str, list[Tensor]]:
         """By stream: each row without its padding or, for a loss or a metric, the score of all the batches."""
-        each = [self.outputs(values) for values in batches]
+        batch_outputs = [self.outputs(values) for values in batches]
         if self.node.role == MODEL:
-            return {name: [row for outputs in each for row in unpadded(outputs[name])] for name in each[0]}
+            rows: dict[str, list[Tensor]] = {name: [] for name in self.node.outputs}
+            for outputs in batch_outputs:
+                for name, output in outputs.items():
+                    rows[name] += unpadded(output)
+            return rows
         accumulator = MetricAccumulator([self.node], self.graph.device)
-        for outputs in each:
+        for outputs in batch_outputs:
             accumulator.add_all(outputs)
         score = accumulator.scores().values[NAME]
         return {NAME: [torch.tensor(torch.nan if score is None else score)]}
 
     def encoded(self, *chunks: slice) -> dict[str, list[Tensor]]:
         """An encoder's rows, each chunk encoded by a call of its own."""
-        (rows,), found = self.rows.values(), []
+        (all_rows,) = self.rows.values()
+        encoded_rows = []
         for chunk in chunks:
-            stored = EncodedStream(encoding.encode(self.graph, self.node, [own := rows.taking(chunk)]), self.node.call)
-            index = torch.arange(own.size)
-            found += unpadded(stored.expanded(stored.gather(index, stored.longest(index.numpy()))))
-        return {NAME: found}
+            rows = all_rows.taking(chunk)
+            stored = EncodedStream(encoding.encode(self.graph, self.node, [rows]), self.node.call)
+            index = torch.arange(rows.size)
+            batch = stored.gather(index, stored.longest(index.numpy()))
+            encoded_rows += unpadded(stored.expanded(batch))
+        return {NAME: encoded_rows}
 
 
 def part_of(value: Value, rows: slice) -> Value:
+    """A copy of some rows, padded no further than they need."""
     value = rows_at(value, rows)
     if isinstance(value, Padded):
         value = Padded(value.values[:, : max(1, int(value.lengths.max()))], value.lengths)
