@@ -135,8 +135,11 @@ def replay_on_a_cpu(trial):
     trial.graph.set_training(True)
     replayer = Replayer(function, trial.graph.device, TapeRecorder(), print)
     for seed, batch in enumerate(itertools.islice(store.in_order(6), 3)):
-        found = [torch.manual_seed(seed) and way([store.feed(batch)]) for way in (replayer, function)]
-        torch.testing.assert_close(*found, atol=0, rtol=0, equal_nan=True)
+        torch.manual_seed(seed)
+        replayed = replayer([store.feed(batch)])
+        torch.manual_seed(seed)
+        expected = function([store.feed(batch)])
+        torch.testing.assert_close(replayed, expected, atol=0, rtol=0, equal_nan=True)
     assert replayer.recordings
 
 

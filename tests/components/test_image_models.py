@@ -44,7 +44,8 @@ def test_the_convnet_can_be_lenet5():
         *(nn.Conv2d(16, 120, 5), nn.Tanh()),
     )
     plain.load_state_dict(dict(zip(plain.state_dict(), ours.state_dict().values(), strict=True)))
-    close(ours(x := torch.rand(3, 1, 32, 32)), plain(x))
+    x = torch.rand(3, 1, 32, 32)
+    close(ours(x), plain(x))
 
 
 @given(st.integers(26, 33), st.integers(26, 33), st.integers(1, 2), st.integers(0, 1))
@@ -55,11 +56,15 @@ def test_the_convnets_shortcuts_change_neither_values_nor_gradients(height, widt
         *(nn.Conv2d(4, 4, 3, 1, padding), nn.ReLU(), nn.MaxPool2d(2)),
     )
     plain.load_state_dict(dict(zip(plain.state_dict(), ours.state_dict().values(), strict=True)))
-    found, expected = ours(x := torch.randn(3, 1, height, width)), plain(x)
+    x = torch.randn(3, 1, height, width)
+    found, expected = ours(x), plain(x)
     assert found.is_contiguous(memory_format=torch.channels_last)
     close(found, expected)
-    close(torch.no_grad()(ours)(x), expected)
-    close(*(torch.autograd.grad(y.square().mean(), [*m.parameters()]) for y, m in ((found, ours), (expected, plain))))
+    with torch.no_grad():
+        close(ours(x), expected)
+    found_gradients = torch.autograd.grad(found.square().mean(), list(ours.parameters()))
+    expected_gradients = torch.autograd.grad(expected.square().mean(), list(plain.parameters()))
+    close(found_gradients, expected_gradients)
 
 
 def test_too_many_stages_are_refused():

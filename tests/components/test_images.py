@@ -1,7 +1,9 @@
 """Image folders, files, bytes and arrays, as the `image` encoder gives them."""
 
+import functools
 import io
 import struct
+import warnings
 import zlib
 from collections import Counter
 
@@ -10,9 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from streamrun.data import pictures
 from tests.support import read_csv
@@ -38,7 +38,8 @@ training: {epochs: 15, optimizer: {type: adam, lr: 5e-2}}
 
 
 def saved(image, kind="PNG", **options):
-    image.save(stream := io.BytesIO(), kind, **options)
+    stream = io.BytesIO()
+    image.save(stream, kind, **options)
     return stream.getvalue()
 
 
@@ -129,7 +130,8 @@ def test_grey_images_of_16_bits_keep_their_precision(project):
 def test_an_image_is_turned_upright(project, kind):
     stored = Image.new("RGB", (40, 20), "white")
     stored.paste("black", (0, 0, 20, 20))
-    (exif := Image.Exif())[0x0112] = 6
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # to be turned clockwise by a quarter
     project.write("photos/a/1.jpg", saved(stored, kind, exif=exif))
     (pixels,) = pixels_of(project)
     assert pixels.shape == (3, 40, 20)
@@ -159,16 +161,37 @@ def test_a_bad_image_is_named(project, content, reason):
     assert "photos/a/6.png" in message and reason in message
 
 
-@given(st.sampled_from(["JPEG", "PNG", "GIF", "TIFF", "BMP", "WEBP"]), st.integers(0, 400), st.binary(max_size=3))
-def test_a_mangled_file_decodes_or_is_refused(kind, at, replacement):
-    content = saved(Image.fromarray(noise(0, 12, 12, 3)), kind)
+def pillows_pixels(content):
+    """As RGB, with transparency over white. None where Pillow cannot decode the file."""
     try:
-        (image,) = pictures.read_all(
-            lambda file: pictures.decode(file, "RGB"), [content[:at] + replacement + content[at + 2 :]]
-        )
-        assert image.mode == "RGB"
-    except pictures.Unreadable as error:
-        assert str(error)
+        with warnings.catch_warnings(action="ignore"):
+            image = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
+        return None
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "TIFF", "BMP", "WEBP"])
+def test_a_mangled_file_gives_pillows_pixels_or_is_refused_by_its_place(kind):
+    intact = saved(Image.fromarray(noise(0, 12, 12, 3)), kind)
+    random = np.random.default_rng(0)
+    mangled = [intact[:20], intact + b"junk"]
+    for at in random.integers(400, size=40):
+        mangled.append(intact[:at] + random.bytes(random.integers(4)) + intact[at + 2 :])
+    decode = functools.partial(pictures.decode, mode="RGB")
+    outcomes = set()
+    for content in mangled:
+        expected = pillows_pixels(content)
+        if expected is None:
+            with pytest.raises(pictures.Unreadable, match=r"\w") as refused:
+                pictures.read_all(decode, [intact, content])
+            assert refused.value.index == 1
+            outcomes.add("refused")
+        else:
+            _, image = pictures.read_all(decode, [intact, content])
+            np.testing.assert_array_equal(np.asarray(image), expected)
+            outcomes.add("decoded")
+    assert outcomes == {"refused", "decoded"}
 
 
 TABLE = "data:\n  rows: {train: lists/rows.csv}\npipeline:\n  pixels: {type: image, inputs: id}\n"
@@ -198,7 +221,12 @@ def test_paths_templates_bytes_and_arrays_agree(project):
 
 def test_a_path_that_repeats_is_decoded_once_and_a_changed_file_again(project, monkeypatch):
     decoded, decode = Counter(), pictures.decode
-    monkeypatch.setattr(pictures, "decode", lambda file, *rest: decoded.update([file]) or decode(file, *rest))
+
+    def counting_decode(file, *rest):
+        decoded.update([file])
+        return decode(file, *rest)
+
+    monkeypatch.setattr(pictures, "decode", counting_decode)
     for number in range(7):
         project.write(f"lists/{number}.png", plain(number, (2, 2), "L"))
     project.write("lists/rows.csv", "id,other\n" + "".join(f"{n % 7}.png,x\n" for n in range(40)))
@@ -255,6 +283,7 @@ def test_a_grid_of_mistakes_shows_only_those(project):
 def test_jpegs_in_a_tfrecord(project, shared, schema):
     folder = shared / "data/tfrecord-mindspore/test_tf_file_3_images"
     overrides = [f"data.photos.train={folder}/train-0000-of-0001.data", "data.photos.format=tfrecord"]
-    overrides += [f"data.photos.schema={folder}/datasetSchema.json"] * schema
+    if schema:
+        overrides.append(f"data.photos.schema={folder}/datasetSchema.json")
     pixels = pixels_of(project, *overrides, "pipeline.pixels.shape=8")
     assert pixels.shape == (3, 3, 8, 8) and pixels.std() > 0.05

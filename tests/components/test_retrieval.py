@@ -53,7 +53,8 @@ def test_retrieval_equals_scikit_learn(monkeypatch, distance, with_gallery):
         searched = (ids >= 0) & (np.arange(40) != query)
         if with_gallery:
             searched &= ~asks & ~((ids == ids[query]) & (cameras == cameras[query]))
-        if (right := ids[searched] == ids[query]).any():
+        right = ids[searched] == ids[query]
+        if right.any():
             distances = np.array([DISTANCES[distance](x[query], row) for row in x[searched]])
             precisions.append(average_precision_score(right, -distances))
             firsts.append(right[distances.argsort()].argmax())

@@ -53,13 +53,13 @@ def assert_same_with_gradient(found, expected, x):
 def test_rnn_equals_torchs_packed_layers(either_path, cell, kind, directions, started):
     ours = RNN(STEPS, VECTOR if started else None, size=5, cell=cell, layers=2, bidirectional=directions == 2)
     theirs = kind(8, 5, 2, batch_first=True, bidirectional=directions == 2)
-    theirs.load_state_dict(
-        {
-            name[:-1] + str(index // directions) + "_reverse" * (index % directions): weight
-            for index, layer in enumerate(ours.layers)
-            for name, weight in layer.state_dict().items()
-        }
-    )
+    weights = {}
+    for index, layer in enumerate(ours.layers):
+        depth, is_reverse = divmod(index, directions)
+        suffix = f"_l{depth}_reverse" if is_reverse else f"_l{depth}"
+        for name, weight in layer.state_dict().items():
+            weights[name.removesuffix("_l0") + suffix] = weight
+    theirs.load_state_dict(weights)
     x, initial = batch(3, 14, 1, 5), torch.randn(4, 3)
     first = ours.bridge(initial).tanh() if started else torch.zeros(4, 10 * directions)
     first = first.view(4, -1, 5).transpose(0, 1).contiguous()
@@ -138,7 +138,8 @@ def test_a_row_is_the_same_alone_and_an_empty_one_keeps_gradients_finite(either_
 
     model, x = make(), batch(2, 0, 9)
     alone = [rows(Padded(x.values[[row], : max(1, length)], x.lengths[[row]])) for row, length in enumerate(x.lengths)]
-    torch.testing.assert_close(together := rows(x), torch.cat(alone))
+    together = rows(x)
+    torch.testing.assert_close(together, torch.cat(alone))
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(together.sum(), [*model.parameters()]))
 
 
