@@ -13,6 +13,8 @@ STANDARD_INPUT = "standard input"  # the name of the temporary file that holds i
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong, and where."""
+
     message: str
     place: str = ""  # file:line
     key: str = ""  # the dotted config key
@@ -72,30 +74,41 @@ class Problems:
             self.found.append(problem)
 
     def _position(self, problem: Problem) -> tuple[int, int]:
+        """Sorts by file, in the order in which the files first came up, and then by line."""
         file, _, line = problem.place.rpartition(":")
-        first = next(index for index, other in enumerate(self.found) if other.place.rpartition(":")[0] == file)
-        return first, int(line) if line.isdigit() else 0
+        files = [other.place.rpartition(":")[0] for other in self.found]
+        return files.index(file), int(line) if line.isdigit() else 0
 
 
 def nearest(name: str, options: Iterable[str]) -> str | None:
     """The option that `name` may be a misspelling of."""
     folded = {option.casefold(): option for option in options}
-    swapped = [option for option in folded if sorted(option) == sorted(name.casefold())]
-    near = difflib.get_close_matches(name.casefold(), swapped or folded, n=1)
+    anagrams = [option for option in folded if sorted(option) == sorted(name.casefold())]
+    near = difflib.get_close_matches(name.casefold(), anagrams or folded, n=1)
     return folded[near[0]] if near else None
 
 
 def suggest(name: str, options: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest option or, where there are few, all of them."""
     folded = {option.casefold(): option for option in options}
-    if (near := nearest(name, folded.values())) is not None:
+    near = nearest(name, folded.values())
+    if near is not None:
         return f" Did you mean '{near}'?"
-    return f" Choose from: {', '.join(folded.values())}." if 0 < len(folded) <= 12 else ""
+    if 0 < len(folded) <= 12:
+        return f" Choose from: {', '.join(folded.values())}."
+    return ""
 
 
 def counted(count: int, noun: str) -> str:
     """As in "1 row" and "1,200 rows"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def reason_of(error: BaseException) -> str:
+    """An error's text for a message. That of an OSError comes without its number and file name."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -113,4 +126,12 @@ def shown(path: Path) -> str:
     if os.path.basename(path) == STANDARD_INPUT:
         return STANDARD_INPUT
     absolute = Path(os.path.abspath(path))
-    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
+    if absolute.is_relative_to(Path.cwd()):
+        return str(absolute.relative_to(Path.cwd()))
+    return str(absolute)
+
+
+def mistake_at(file: Path, line: int | None, message: str) -> Mistake:
+    """A mistake in a file, at a line if one is known."""
+    place = f"{shown(file)}:{line}" if line else shown(file)
+    return Mistake(Problem(message, place))

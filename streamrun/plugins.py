@@ -13,7 +13,7 @@ from typing import Any
 
 from streamrun.errors import Mistake, suggest
 
-_BESIDE_A_CONFIG = "__streamrun_local__"
+_BESIDE_A_CONFIG = "__streamrun_local__"  # the attribute that marks a module imported from a config's folder
 
 
 class Catalog:
@@ -26,11 +26,13 @@ class Catalog:
 
     @cached_property
     def built_in(self) -> dict[str, Any]:
-        found = pkgutil.walk_packages(importlib.import_module(self.package).__path__, f"{self.package}.")
-        modules = [importlib.import_module(module.name) for module in found]
-        return {
-            _snake_case(name): getattr(module, name) for module in modules for name in getattr(module, "__all__", ())
-        }
+        package = importlib.import_module(self.package)
+        found = {}
+        for info in pkgutil.walk_packages(package.__path__, f"{self.package}."):
+            module = importlib.import_module(info.name)
+            for name in getattr(module, "__all__", ()):
+                found[_snake_case(name)] = getattr(module, name)
+        return found
 
     @cached_property
     def entry_points(self) -> dict[str, Any]:
@@ -48,9 +50,9 @@ class Catalog:
         if not module_name and name not in self.entry_points:
             raise Mistake(f"no {self.noun} is named '{name}'.{suggest(name, self.names())}")
         try:
-            module = self._import(module_name) if module_name else None
-            if module is None:
+            if not module_name:
                 return self.entry_points[name].load()
+            module = self._import(module_name)
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
                 raise Mistake(f"no module '{module_name}' lies beside the config or is installed.") from None
@@ -66,20 +68,23 @@ class Catalog:
             if _BESIDE_A_CONFIG in getattr(module, "__dict__", ()):
                 del sys.modules[other]
         sys.modules.update(self._modules)
-        before, path = set(sys.modules), sys.path
-        sys.path = [*map(str, self.folders), *path]
+        imported_before = set(sys.modules)
+        search_path = sys.path
+        sys.path = [*map(str, self.folders), *search_path]
         try:
             importlib.invalidate_caches()
             return importlib.import_module(name)
         finally:
-            sys.path = path
-            for new in sys.modules.keys() - before:
+            sys.path = search_path
+            for new in sys.modules.keys() - imported_before:
                 self._note_if_local(new, sys.modules[new])
 
     def _note_if_local(self, name: str, module: ModuleType) -> None:
+        # Through __dict__, since a lazy module imports more on any attribute access.
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         for folder in self.folders:
-            if file.parent / file.stem in (stem := folder.joinpath(*name.split(".")), stem / "__init__"):
+            stem = folder.joinpath(*name.split("."))
+            if file.parent / file.stem in (stem, stem / "__init__"):
                 setattr(module, _BESIDE_A_CONFIG, True)
                 self._modules[name] = module
                 self.local_files[file.relative_to(folder)] = file
@@ -97,7 +102,8 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's code that it passed."""
-    where = "".join(f" ({frame.filename}:{frame.lineno})" for frame in users_frames(error)[-1:])
+    frames = users_frames(error)
+    where = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{where}"
 
 

@@ -7,4 +7,5 @@ import numpy as np
 
 def generator(seed: int, *purpose: str | int) -> np.random.Generator:
     """Random numbers that depend on the seed and the purpose alone."""
-    return np.random.default_rng([seed, *(zlib.crc32(p.encode()) if isinstance(p, str) else p for p in purpose)])
+    numbers = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in purpose]
+    return np.random.default_rng([seed, *numbers])

@@ -24,14 +24,16 @@ class Mix(Section):
             raise ValueError("the temperature must stay above 0")
         if isinstance(self.weights, dict):
             ends = [_ends(weight) for weight in self.weights.values()]
-            if any(min(own) < 0 or not any(own) for own in ends):
+            if any(min(pair) < 0 or max(pair) == 0 for pair in ends):
                 raise ValueError("a weight cannot be negative, or 0 throughout")
-            if not all(map(any, zip(*ends, strict=True))):
+            if all(start == 0 for start, _ in ends) or all(end == 0 for _, end in ends):
                 raise ValueError("the weights cannot all be 0 at once")
         return self
 
     def ramps(self) -> list[Ramp]:
-        values = [self.temperature, *(self.weights.values() if isinstance(self.weights, dict) else ())]
+        values = [self.temperature]
+        if isinstance(self.weights, dict):
+            values += self.weights.values()
         return [value for value in values if isinstance(value, Ramp)]
 
 
@@ -85,69 +87,88 @@ class Batching(Section):
 
     def ramps(self) -> list[Ramp]:
         """Every value here that follows a schedule."""
-        return self.mix.ramps() + ([self.curriculum.bound] if self.curriculum else [])
+        ramps = self.mix.ramps()
+        if self.curriculum:
+            ramps.append(self.curriculum.bound)
+        return ramps
 
     def streams_named(self) -> list[str]:
-        named = [self.sample_by, self.balance, self.curriculum and self.curriculum.by]
-        return [name for own in named if own for name in (own.values() if isinstance(own, dict) else [own])]
+        """The streams that decide how rows are drawn."""
+        names: list[str] = []
+        for setting in (self.sample_by, self.balance):
+            if isinstance(setting, dict):
+                names += setting.values()
+            elif setting:
+                names.append(setting)
+        if self.curriculum and self.curriculum.by:
+            names.append(self.curriculum.by)
+        return names
 
     def mistakes(self, datasets: Collection[str]) -> Iterator[tuple[str, str]]:
         """The keys that do not fit these data sets or each other, each with a message."""
-        mix = self.mix
-        by_dataset: dict[str, tuple[Any, str]] = {
-            "batch_size": (self.batch_size, "a number of rows"),
-            "mix.weights": (mix.weights, "a weight"),
-            "sample_by": (self.sample_by, ""),
-            "balance": (self.balance, ""),
-            "rows_per_class": (self.rows_per_class, ""),
-        }
-        for key, (given, required) in by_dataset.items():
-            if isinstance(given, dict):
-                for name in (name for name in given if name not in datasets):
+        yield from self._naming_mistakes(datasets)
+        yield from self._mixing_mistakes(len(datasets))
+        yield from self._drawing_mistakes(len(datasets))
+
+    @property
+    def _shares_out(self) -> bool:
+        """Whether the mixing weights divide each batch among the data sets."""
+        return self.mix.mode == "together" and not isinstance(self.batch_size, dict)
+
+    def _naming_mistakes(self, datasets: Collection[str]) -> Iterator[tuple[str, str]]:
+        # The keys that take a map by data set, each with what it needs for every data set, if anything.
+        by_dataset: list[tuple[str, Any, str | None]] = [
+            ("batch_size", self.batch_size, "a number of rows"),
+            ("mix.weights", self.mix.weights, "a weight"),
+            ("sample_by", self.sample_by, None),
+            ("balance", self.balance, None),
+            ("rows_per_class", self.rows_per_class, None),
+        ]
+        for key, given, required in by_dataset:
+            if not isinstance(given, dict):
+                continue
+            for name in given:
+                if name not in datasets:
                     yield key, f"no data set is named '{name}'.{suggest(name, datasets)}"
-                for name in (name for name in datasets if required and name not in given):
+            for name in datasets:
+                if required and name not in given:
                     yield key, f"needs {required} for '{name}'."
 
-        several, has_quotas = len(datasets) > 1, isinstance(self.batch_size, dict)
-        weighs = mix.weights != "size" or mix.temperature != 1
-        shares_out = mix.mode == "together" and not has_quotas
-        last_pass = self.remainder == "last_pass"
-        draws = ("similar_lengths", "sample_by", "balance", "curriculum")
-        rules = [
-            ("mix", mix != Mix() and not several, "has no effect with one data set."),
-            (
-                "mix",
-                weighs and mix.mode == "together" and has_quotas,
-                "weights and temperature have no effect where batch_size gives each data set's rows. Give one number.",
-            ),
-            (
-                "mix",
-                weighs and mix.mode == "in_turn",
-                "weights and temperature have no effect on data sets that come in turn. Set mode: drawn.",
-            ),
-            ("mix.temperature", mix.weights == "equal" and mix.temperature != 1, "has no effect on equal weights."),
-            ("mix.epoch", mix.epoch == "once" and mix.ramps(), "'once' leaves no room for weights on a schedule."),
-            ("limit", mix.epoch == "once" and self.limit, "would cut short an epoch that has every row 'once'."),
-            (
-                "batch_size",
-                shares_out and self.rows_per_batch < len(datasets),
-                f"is too small to hold a row of each of the {len(datasets)} data sets.",
-            ),
-            ("remainder", last_pass and self.repeat == 1, "has no effect without 'repeat'."),
-            (
-                "remainder",
-                last_pass and several and mix.epoch != "once",
-                "has no effect: with several data sets every batch is full, unless mix.epoch is 'once'.",
-            ),
-            ("rows_per_class", self.rows_per_class and not self.balance, "needs 'balance' to name the classes."),
-            (
-                "rows_per_class",
-                self.rows_per_class and shares_out and mix.ramps(),
-                "needs a fixed number of rows for each data set, and the mixing weights follow a schedule.",
-            ),
-            *((key, getattr(self, key) and not self.shuffle, "needs shuffle: true.") for key in draws),
-        ]
-        yield from ((key, message) for key, broken, message in rules if broken)
+    def _mixing_mistakes(self, datasets: int) -> Iterator[tuple[str, str]]:
+        mix = self.mix
+        if mix != Mix() and datasets <= 1:
+            yield "mix", "has no effect with one data set."
+        if mix.weights != "size" or mix.temperature != 1:
+            no_effect = "weights and temperature have no effect"
+            if mix.mode == "together" and isinstance(self.batch_size, dict):
+                yield "mix", f"{no_effect} where batch_size gives each data set's rows. Give one number."
+            if mix.mode == "in_turn":
+                yield "mix", f"{no_effect} on data sets that come in turn. Set mode: drawn."
+        if mix.weights == "equal" and mix.temperature != 1:
+            yield "mix.temperature", "has no effect on equal weights."
+        if mix.epoch == "once" and mix.ramps():
+            yield "mix.epoch", "'once' leaves no room for weights on a schedule."
+        if mix.epoch == "once" and self.limit:
+            yield "limit", "would cut short an epoch that has every row 'once'."
+        if self._shares_out and self.rows_per_batch < datasets:
+            yield "batch_size", f"is too small to hold a row of each of the {datasets} data sets."
+
+    def _drawing_mistakes(self, datasets: int) -> Iterator[tuple[str, str]]:
+        if self.remainder == "last_pass":
+            if self.repeat == 1:
+                yield "remainder", "has no effect without 'repeat'."
+            if datasets > 1 and self.mix.epoch != "once":
+                message = "has no effect: with several data sets every batch is full, unless mix.epoch is 'once'."
+                yield "remainder", message
+        if self.rows_per_class:
+            if not self.balance:
+                yield "rows_per_class", "needs 'balance' to name the classes."
+            if self._shares_out and self.mix.ramps():
+                message = "needs a fixed number of rows for each data set, and the mixing weights follow a schedule."
+                yield "rows_per_class", message
+        for key in ("similar_lengths", "sample_by", "balance", "curriculum"):
+            if getattr(self, key) and not self.shuffle:
+                yield key, "needs shuffle: true."
 
 
 def _ends(value: float | Ramp) -> tuple[float, float]:

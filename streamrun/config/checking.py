@@ -34,21 +34,17 @@ def check(model: type[Model], tree: Any, key: str, owner: str = "", also: Iterab
     try:
         return model.model_validate(tree)
     except ValidationError as error:
-        found: dict[tuple[Any, ...], list[Any]] = {}
+        details_at: dict[tuple[Any, ...], list[Any]] = {}
         for detail in error.errors():
-            found.setdefault(_written_path(tree, detail), []).append(detail)
-    # Every branch of a union complains. The branch that got furthest into the value is the one that was meant.
-    paths = [path for path in found if not any(other != path and other[: len(path)] == path for other in found)]
-    raise Mistake(
-        *(
-            Problem(
-                _message(model, path, found[path], owner, also),
-                place_of(tree, *path),
-                ".".join(str(step) for step in (key, *path) if isinstance(step, str) and step),
-            )
-            for path in paths
-        )
-    )
+            details_at.setdefault(_written_path(tree, detail), []).append(detail)
+    problems = []
+    for path, details in details_at.items():
+        # Every branch of a union complains. The branch that got furthest into the value is the one that was meant.
+        if any(other != path and other[: len(path)] == path for other in details_at):
+            continue
+        dotted_key = ".".join(step for step in (key, *path) if isinstance(step, str) and step)
+        problems.append(Problem(_message(model, path, details, owner, also), place_of(tree, *path), dotted_key))
+    raise Mistake(*problems)
 
 
 def keys_of(model: type[BaseModel]) -> dict[str, Any]:
@@ -58,8 +54,8 @@ def keys_of(model: type[BaseModel]) -> dict[str, Any]:
 def plain(value: Any) -> Any:
     """A typed value as the dicts, lists and scalars that a saved config holds."""
     if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        return {(fields[name].alias if name in fields else None) or name: plain(item) for name, item in value}
+        aliases = {name: field.alias for name, field in type(value).model_fields.items()}
+        return {aliases.get(name) or name: plain(item) for name, item in value}
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
@@ -76,17 +72,15 @@ def _written_path(tree: Any, detail: Any) -> tuple[Any, ...]:
         if (isinstance(tree, dict) and step in tree) or (isinstance(tree, list) and step in range(len(tree))):
             path.append(step)
             tree = tree[step]
-    return (*path, detail["loc"][-1]) if detail["type"] == "missing" else tuple(path)
+    if detail["type"] == "missing":
+        path.append(detail["loc"][-1])
+    return tuple(path)
 
 
 def _message(model: type[BaseModel], path: tuple[Any, ...], details: list[Any], owner: str, also: Iterable[str]) -> str:
     kind, given = details[0]["type"], details[0]["input"]
     if kind == "extra_forbidden":
-        name, at_top = path[-1], len(path) == 1
-        hint = suggest(name, [*_keys_at(model, path[:-1]), *(also if at_top else ())])
-        if ":" in name or "=" in name:
-            hint = " Write 'key: value', with a space after the colon."
-        return f"{owner} has no parameter '{name}'.{hint}" if owner and at_top else f"unknown key '{name}'.{hint}"
+        return _unknown_key(model, path, owner, also)
     if kind == "missing":
         return "is required."
     if given is None:
@@ -95,14 +89,34 @@ def _message(model: type[BaseModel], path: tuple[Any, ...], details: list[Any], 
         if detail["type"] == "value_error":
             return f"{detail['ctx']['error']}."
     expected = " or ".join(dict.fromkeys(_expected(detail) for detail in details))
-    found = "a map" if isinstance(given, dict) else "a list" if isinstance(given, list) else repr(str(given)[:80])
-    return f"should be {expected}, not {found}."
+    return f"should be {expected}, not {_described(given)}."
+
+
+def _unknown_key(model: type[BaseModel], path: tuple[Any, ...], owner: str, also: Iterable[str]) -> str:
+    name = path[-1]
+    at_top = len(path) == 1
+    known = _keys_at(model, path[:-1])
+    if at_top:
+        known += also
+    hint = " Write 'key: value', with a space after the colon." if ":" in name or "=" in name else suggest(name, known)
+    if owner and at_top:
+        return f"{owner} has no parameter '{name}'.{hint}"
+    return f"unknown key '{name}'.{hint}"
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, dict):
+        return "a map"
+    if isinstance(value, list):
+        return "a list"
+    return repr(str(value)[:80])
 
 
 def _expected(detail: Any) -> str:
-    if detail["type"] in ("too_short", "too_long"):
-        bound = detail["ctx"].get("min_length") or detail["ctx"].get("max_length")
-        return f"a list of at {'least' if detail['type'] == 'too_short' else 'most'} {bound}"
+    if detail["type"] == "too_short":
+        return f"a list of at least {detail['ctx']['min_length']}"
+    if detail["type"] == "too_long":
+        return f"a list of at most {detail['ctx']['max_length']}"
     if detail["type"].endswith(("_type", "_parsing", "_number", "_float")):
         return _EXPECTED.get(detail["type"].split("_")[0], detail["msg"])
     return re.sub(r"^\w+ should (be )?", "", detail["msg"])
@@ -111,7 +125,9 @@ def _expected(detail: Any) -> str:
 def _keys_at(model: type[BaseModel], path: tuple[Any, ...]) -> list[str]:
     models = [model]
     for step in path:
-        models = [inner for outer in models for inner in _models_in(keys_of(outer).get(step))] or models
+        nested = [inner for outer in models for inner in _models_in(keys_of(outer).get(step))]
+        if nested:  # a list's index or a map's key leads to no new model
+            models = nested
     return [key for inner in models for key in keys_of(inner)]
 
 

@@ -29,6 +29,8 @@ def _folder_name(name: str) -> str:
 
 
 class Heading(Section):
+    """The keys at the top of a config, outside any section."""
+
     name: Annotated[str, AfterValidator(_folder_name)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
 
@@ -58,21 +60,20 @@ def read_experiment(source: Path | Mapping[str, Any], overrides: Overrides, prob
             tree = apply_override(tree, override)
     substitution = Substitution(_section(tree, "parameters", problems), problems)
     tree = substitution.apply(tree.without(["parameters"]))
+    unused = substitution.parameters.keys() - substitution.used
     for key, _ in parsed:
-        section, name, *_ = [*key.split("."), ""]
-        if section == "parameters" and name in substitution.parameters.keys() - substitution.used:
+        section, _, rest = key.partition(".")
+        name = rest.partition(".")[0]
+        if section == "parameters" and name in unused:
             problems.add(f"has no effect: nothing in the config uses ${name}.", COMMAND_LINE, key)
 
     heading, training = Heading(), Training()
     with problems.collect():
         heading = check(Heading, tree.without(SECTIONS), "", also=[*SECTIONS, "extends"])
     with problems.collect():
-        written = _section(tree, "training", problems).without(TYPED_BY_TORCH)
-        for key in filter(written.__contains__, _OF_THE_OPTIMIZER):
-            message = f"belongs to the optimizer: training.optimizer.{_OF_THE_OPTIMIZER[key]}."
-            problems.add(message, place_of(written, key), f"training.{key}")
-        training = check(Training, written.without(_OF_THE_OPTIMIZER), "training", also=TYPED_BY_TORCH)
-    data, pipeline = (_named_entries(tree, section, problems) for section in ("data", "pipeline"))
+        training = _read_training(tree, problems)
+    data = _named_entries(tree, "data", problems)
+    pipeline = _named_entries(tree, "pipeline", problems)
     if not tree.get("data"):
         problems.add("a config needs a 'data' section with at least one data set.", place_of(tree, "data"))
     for key, message in training.mistakes(data):
@@ -90,11 +91,22 @@ def read_experiment(source: Path | Mapping[str, Any], overrides: Overrides, prob
     )
 
 
+def _read_training(tree: Map, problems: Problems) -> Training:
+    written = _section(tree, "training", problems).without(TYPED_BY_TORCH)
+    for key, optimizer_key in _OF_THE_OPTIMIZER.items():
+        if key in written:
+            message = f"belongs to the optimizer: training.optimizer.{optimizer_key}."
+            problems.add(message, place_of(written, key), f"training.{key}")
+    return check(Training, written.without(_OF_THE_OPTIMIZER), "training", also=TYPED_BY_TORCH)
+
+
 def _section(tree: Map, name: str, problems: Problems) -> Map:
     section = tree.get(name)
-    if section is not None and not isinstance(section, Map):
+    if isinstance(section, Map):
+        return section
+    if section is not None:
         problems.add("should be a map.", place_of(tree, name), name)
-    return section if isinstance(section, Map) else Map([], tree.origin)
+    return Map([], tree.origin)
 
 
 def _named_entries(tree: Map, section: str, problems: Problems) -> Map:

@@ -28,7 +28,9 @@ def stack_files(source: Path | Mapping[str, Any], problems: Problems) -> tuple[M
         if not isinstance(tree, Map):
             raise Mistake(Problem("a config is a map, with keys such as 'data' and 'pipeline'.", shown(file)))
         parents = tree.get("extends") or []
-        for name in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parents, list):
+            parents = [parents]
+        for name in parents:
             if not isinstance(name, Text):
                 raise Mistake(Problem("takes a file or a list of files.", name.origin.place, "extends"))
             parent = (name.origin.folder / os.path.expanduser(name)).resolve()
@@ -71,7 +73,8 @@ def parse_overrides(overrides: Overrides, problems: Problems) -> list[Override]:
             if text.startswith(("[", "{", '"', "'")):
                 parsed[key] = parse_yaml(os.fsencode(text), lambda _: origin, problems)
             else:
-                parsed[key] = None if Text(text, origin).is_null else Text(text, origin)
+                value = Text(text, origin)
+                parsed[key] = None if value.is_null else value
     return [Override(*entry) for entry in parsed.items()]
 
 
@@ -87,7 +90,8 @@ def apply_override(tree: Map, override: Override) -> Map:
         raise Mistake(f"a list is replaced whole, as in {'.'.join(parents)}=[96,48].")
     removes = override.value is None and parents in (["pipeline"], ["data"])
     known = inside if isinstance(inside, Map) else {}
-    if (removes or parents == ["parameters"]) and last not in known:
+    must_exist = removes or parents == ["parameters"]
+    if must_exist and last not in known:
         raise Mistake(f"has no effect: '{parents[0]}' has no '{last}'.{suggest(last, known)}")
     layer = override.value
     for key in reversed(override.key.split(".")):

@@ -11,12 +11,15 @@ _USE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([^}]*)\})")
 
 
 class Substitution:
+    """Remembers which parameters were `used`, and bounds how far they may blow up a config."""
+
     def __init__(self, parameters: Map, problems: Problems) -> None:
         self.parameters, self.problems = parameters, problems
         self.used: set[str] = set()
         self._size = 0
 
     def apply(self, tree: Any, within: tuple[str, ...] = (), depth: int = 0) -> Any:
+        """The tree with values in place of names. `within` holds the parameters whose values are being expanded."""
         if tree is None:
             return None
         self._count(1, depth, tree)
@@ -28,22 +31,27 @@ class Substitution:
         first = _USE.match(tree)
         if first and first.end() == len(tree) and tree != "$$":
             return self._value(first, tree, within, depth)
-        origins = {}
+        return self._interpolated(tree, within, depth)
 
-        def spelled(use: re.Match[str]) -> str:
+    def _interpolated(self, text: Text, within: tuple[str, ...], depth: int) -> Text:
+        """Text that has parameters inside it. Where one begins it, a relative path starts from that one's folder."""
+        folder = text.origin.folder
+
+        def replacement(use: re.Match[str]) -> str:
+            nonlocal folder
             if use[0] == "$$":
                 return "$"
-            value = self._value(use, tree, within, depth)
+            value = self._value(use, text, within, depth)
             if not isinstance(value, Text):
-                raise Mistake(
-                    Problem(f"{use[0]} stands inside text, so it must be text or a number.", tree.origin.place)
-                )
-            self._count(len(value) // 64, depth, tree)
-            origins[use.start()] = value.origin
+                message = f"{use[0]} stands inside text, so it must be text or a number."
+                raise Mistake(Problem(message, text.origin.place))
+            self._count(len(value) // 64, depth, text)
+            if use.start() == 0:
+                folder = value.origin.folder
             return value
 
-        text = _USE.sub(spelled, tree)
-        return Text(text, tree.origin._replace(folder=origins.get(0, tree.origin).folder), tree.quoted)
+        replaced = _USE.sub(replacement, text)
+        return Text(replaced, text.origin._replace(folder=folder), text.quoted)
 
     def _value(self, use: re.Match[str], text: Text, within: tuple[str, ...], depth: int) -> Any:
         name = use[1] or use[2]

@@ -1,6 +1,7 @@
 """Typed parameters from a signature: the one declaration behind checking, the reference and the schema."""
 
 import inspect
+import math
 import re
 import types
 import typing
@@ -20,15 +21,18 @@ from streamrun.config.values import FilePath, Untyped, Whole, read_untyped
 
 Argument = inspect.Parameter
 
-_NUMBERS_FIRST = {int: 0, float: 1, bool: 2, str: 4}
+# The order in which a union's members try to read a value. Text comes last, since it would take anything.
+_UNION_ORDER = {int: 0, float: 1, bool: 2, str: 4}
+_OTHER_TYPES = 3
 _CONTAINERS = {abc.Sequence: list, abc.Iterable: list, abc.Collection: list, abc.Mapping: dict}
 
 
 def arguments_of(function: Callable[..., Any]) -> list[Argument]:
     """The arguments after `self`, with their annotations evaluated."""
     own = list(inspect.signature(function).parameters.values())
-    if own[1:] and all(is_variadic(argument) for argument in own[1:]) and (forms := typing.get_overloads(function)):
-        function = forms[0]  # torch's recurrent layers name their arguments only there
+    only_variadic = len(own) > 1 and all(is_variadic(argument) for argument in own[1:])
+    if only_variadic and typing.get_overloads(function):
+        function = typing.get_overloads(function)[0]  # torch's recurrent layers name their arguments only there
         own = list(inspect.signature(function).parameters.values())
     return [
         argument.replace(annotation=evaluated(argument.annotation, function))
@@ -39,11 +43,13 @@ def arguments_of(function: Callable[..., Any]) -> list[Argument]:
 
 def constructor_arguments(target: type) -> list[Argument]:
     constructor = target.__init__  # type: ignore[misc]
-    inherits_none = constructor is object.__init__ or constructor.__qualname__ == "Module.__init__"
-    return [] if inherits_none else arguments_of(constructor)
+    if constructor is object.__init__ or constructor.__qualname__ == "Module.__init__":
+        return []
+    return arguments_of(constructor)
 
 
 def evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+    """An annotation that was written as a string, as the type that it names in the function's module."""
     if isinstance(annotation, str):
         with suppress(Exception):  # a name that is imported only for type checkers leaves the value untyped
             holder = types.SimpleNamespace(__annotations__={"value": annotation})
@@ -76,19 +82,17 @@ class Parameters:
     @cached_property
     def model(self) -> type[BaseModel]:
         # Fields go by alias, since a parameter may well be called `schema` or `copy`.
-        fields: dict[str, Any] = {
-            f"p{index}": (
-                _readable(_declared_type(argument)),
-                Field(... if argument.default is Argument.empty else argument.default, alias=name),
-            )
-            for index, (name, argument) in enumerate(self.arguments.items())
-        }
+        fields: dict[str, Any] = {}
+        for index, (name, argument) in enumerate(self.arguments.items()):
+            default = ... if argument.default is Argument.empty else argument.default
+            fields[f"p{index}"] = _readable(_declared_type(argument)), Field(default, alias=name)
         config = ConfigDict(extra="allow" if self.open_ended else "forbid", allow_inf_nan=False)
         return create_model(self.owner, __config__=config, **fields)
 
     def read(self, tree: Map, key: str, also: Iterable[str] = (), later: Iterable[str] = ()) -> dict[str, Any]:
         """The typed values, defaults included. Parameters named in `later` may be left for the caller to fill."""
-        if left := {name for name in later if name in self.arguments and name not in tree}:
+        left = {name for name in later if name in self.arguments and name not in tree}
+        if left:
             rest = Parameters(self.owner, [self.arguments[name] for name in self.arguments if name not in left])
             rest.open_ended = self.open_ended
             return rest.read(tree, key, [*also, *left])
@@ -97,8 +101,10 @@ class Parameters:
         for name, argument in self.arguments.items():
             if isinstance(argument.default, tuple) and isinstance(values[name], list):
                 values[name] = tuple(values[name])  # a config has no tuples, and the saved default must read back
-        extra = (typed.model_extra or {}).items()
-        return values | {str(name): read_untyped(value) for name, value in extra if name not in tree.stale}
+        for name, value in (typed.model_extra or {}).items():
+            if name not in tree.stale:
+                values[str(name)] = read_untyped(value)
+        return values
 
     def saved(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The values that a config can spell. The rest are defaults that only Python can, such as a function."""
@@ -114,9 +120,13 @@ class Parameters:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, str | int) or (isinstance(value, float) and abs(value) < float("inf"))
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, str | int)
 
 
 def _declared_type(argument: Argument) -> Any:
@@ -132,20 +142,32 @@ def _readable(annotation: Any) -> Any:
         inner = arguments[0] if arguments[0] in (int, Path) else _readable(arguments[0])
         return Annotated[inner, *arguments[1:]]
     if origin in (Union, types.UnionType):
-        members = sorted(arguments, key=lambda member: _NUMBERS_FIRST.get(_bare(member), 3))
-        usable = [kind for member in members if member is not type(None) and (kind := _readable(member)) is not Untyped]
-        if not usable:
-            return Untyped
-        union = Annotated[Union[*usable], Field(union_mode="left_to_right")] if usable[1:] else usable[0]
-        return Annotated[union | None, BeforeValidator(_null)] if type(None) in arguments else union
-    if (container := _CONTAINERS.get(origin, origin)) in (list, tuple, dict, set) and arguments:
+        return _readable_union(arguments)
+    container = _CONTAINERS.get(origin, origin)
+    if container in (list, tuple, dict, set) and arguments:
         return container[*(item if item is ... else _readable(item) for item in arguments)]
     if origin is Literal:
         is_text = all(isinstance(choice, str) for choice in arguments)
         return annotation if is_text else Annotated[annotation, BeforeValidator(read_untyped)]
     if annotation in (float, bool, str) or (isinstance(annotation, type) and issubclass(annotation, BaseModel | Enum)):
         return annotation
-    return Whole if annotation is int else FilePath if annotation is Path else Untyped
+    if annotation is int:
+        return Whole
+    if annotation is Path:
+        return FilePath
+    return Untyped
+
+
+def _readable_union(members: tuple[Any, ...]) -> Any:
+    ordered = sorted(members, key=lambda member: _UNION_ORDER.get(_bare(member), _OTHER_TYPES))
+    readable = [_readable(member) for member in ordered if member is not type(None)]
+    usable = [member for member in readable if member is not Untyped]
+    if not usable:
+        return Untyped
+    union = usable[0] if len(usable) == 1 else Annotated[Union[*usable], Field(union_mode="left_to_right")]
+    if type(None) in members:
+        return Annotated[union | None, BeforeValidator(_null)]
+    return union
 
 
 def _bare(annotation: Any) -> Any:

@@ -31,12 +31,16 @@ class Text(str):
 
 
 class Items(list[Any]):
+    """A list, and where it was written."""
+
     def __init__(self, items: Iterable[Any], origin: Origin) -> None:
         super().__init__(items)
         self.origin = origin
 
 
 class Map(dict[str, Any]):
+    """A map, and where it was written. Its keys are `Text`."""
+
     def __init__(self, entries: Iterable[tuple[str, Any]], origin: Origin) -> None:
         super().__init__(entries)
         self.origin = origin
@@ -51,7 +55,7 @@ class Map(dict[str, Any]):
 
     def only(self, keys: Iterable[str]) -> "Map":
         kept = set(keys)
-        return self.having(entry for entry in self.items() if entry[0] in kept)
+        return self.having((key, value) for key, value in self.items() if key in kept)
 
     def without(self, keys: Iterable[str]) -> "Map":
         return self.only(self.keys() - set(keys))
@@ -62,13 +66,15 @@ def place_of(tree: Any, *path: str | int) -> str:
     place = tree.origin.place if hasattr(tree, "origin") else ""
     for step in path:
         if isinstance(tree, dict) and step in tree:
-            key, tree = next(entry for entry in tree.items() if entry[0] == step)
+            key = next(key for key in tree if key == step)  # the stored key, which knows its line
+            tree = tree[key]
             written = tree if isinstance(tree, Text) else key
         elif isinstance(tree, list) and isinstance(step, int) and step < len(tree):
             written = tree = tree[step]
         else:
             break
-        place = written.origin.place if hasattr(written, "origin") else place
+        if hasattr(written, "origin"):
+            place = written.origin.place
     return place
 
 

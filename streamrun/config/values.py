@@ -23,10 +23,13 @@ class Section(BaseModel):
     def _long_form(cls, value: Any) -> Any:
         if cls.short_form and isinstance(value, Map) and value.short_form is not None:
             return {cls.short_form: value.short_form} | value
-        return {cls.short_form: value} if cls.short_form and isinstance(value, str | int) else value
+        if cls.short_form and isinstance(value, str | int):
+            return {cls.short_form: value}
+        return value
 
 
 def read_whole_number(value: Any) -> Any:
+    """Lets a whole number be written as 1e6."""
     is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value)
     return float(value) if is_power else value
 
@@ -44,8 +47,10 @@ def read_untyped(value: Any) -> Any:
             return int(value)
         if re.fullmatch(r"[-+]?((0|[1-9]\d*)\.?\d*[eE][-+]?\d+|\d*\.\d+|\d+\.)", value):
             return float(value)
-        if value.is_null or value.lower() in ("true", "false"):
-            return None if value.is_null else value.lower() == "true"
+        if value.is_null:
+            return None
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
     return str(value)
 
 
@@ -62,9 +67,8 @@ def _listed(value: Any) -> Any:
 
 
 def _share(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?%", value)):
-        return float(match[1]) / 100
-    return value
+    percent = re.fullmatch(r"(\d+\.?\d*) ?%", value) if isinstance(value, str) else None
+    return float(percent[1]) / 100 if percent else value
 
 
 Whole = Annotated[int, BeforeValidator(read_whole_number)]
@@ -93,7 +97,10 @@ class Ramp(Section):
         return self
 
     def progress(self, step: int, epoch: float) -> float:
-        return min(1.0, step / self.steps if self.steps else epoch / (self.epochs or 1))
+        """The share of the way that is done, from 0 to 1."""
+        if self.steps:
+            return min(1.0, step / self.steps)
+        return min(1.0, epoch / (self.epochs or 1))
 
     def at(self, step: int, epoch: float) -> float:
         return self.start + (self.end - self.start) * self.progress(step, epoch)

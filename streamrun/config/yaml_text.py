@@ -46,10 +46,14 @@ def _explain(error: yaml.MarkedYAMLError, content: bytes, line: int) -> str:
     text = b"".join(content.splitlines()[line : line + 1])
     if b"${" in text:
         return message + '. Inside {} or [], write "${name}" in quotes, or $name.'
-    return message + (". Indent with spaces, not tabs." if b"\t" in text else ".")
+    if b"\t" in text:
+        return message + ". Indent with spaces, not tabs."
+    return message + "."
 
 
 class _Composer:
+    """Builds the tree from the parser's events, and counts its size with every alias written out."""
+
     def __init__(self, events: Iterator[Any], origin_at: Callable[[int], Origin], problems: Problems) -> None:
         self.events, self.origin_at, self.problems = events, origin_at, problems
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # value, size and height
@@ -78,7 +82,8 @@ class _Composer:
             return value
         if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
             raise Mistake(Problem(f"YAML tags such as '{event.tag}' are not supported.", origin.place))
-        size_before, deepest_before, self.deepest = self.size, self.deepest, depth
+        size_before, deepest_before = self.size, self.deepest
+        self.deepest = depth
         self.count(1, depth, origin)
         if isinstance(event, yaml.ScalarEvent):
             value = Text(event.value, origin, quoted=bool(event.style or event.tag))
@@ -92,13 +97,15 @@ class _Composer:
         return value
 
     def children(self, depth: int) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+        for event in self.events:
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
             yield self.value(event, depth + 1)
 
     def map(self, children: Iterator[Any], origin: Origin) -> Map:
         written: dict[str, tuple[Text, Any]] = {}
         merged: list[Any] = []
-        for key, value in zip(children, children, strict=True):
+        for key, value in zip(children, children, strict=True):  # keys and values come by turns
             if not isinstance(key, Text):
                 raise Mistake(Problem("a key must be plain text.", key.origin.place))
             if key == "<<" and not key.quoted:
