@@ -2,9 +2,8 @@
 
 import io
 import json
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -25,14 +24,19 @@ class Bundle(NamedTuple):
 
 
 def cached_arrays(kind: str, key: Callable[[], str] | None, make: Make, large: bool) -> Bundle:
-    """Small data skips the cache, and so never pays for its key. So does data that has none."""
+    """What `make` writes, mapped from the cache if the data is `large` and has a key.
+
+    `key` is a function, so that small data never pays for hashing its files.
+    """
     if key is None:
         return _held(make)
     if large and (cache.is_writable() or (cache.folder() / kind / key()).is_dir()):
         return _mapped(kind, key(), make)
-    if (memory := cache.memory.get()) is None:
+    memory = cache.memory.get()
+    if memory is None:
         return _held(make)
-    if (name := f"{kind}/{key()}") not in memory:
+    name = f"{kind}/{key()}"
+    if name not in memory:
         memory[name] = _held(make)
     found: Bundle = memory[name]
     return found
@@ -46,7 +50,7 @@ def _held(make: Make) -> Bundle:
 
 def _mapped(kind: str, key: str, make: Make) -> Bundle:
     def fill(entry: Path) -> None:
-        with ExitStack() as files, _written_through(entry):
+        with ExitStack() as files:
             facts = make(lambda name: files.enter_context((entry / name).open("wb")))
         sizes = {file.name: file.stat().st_size for file in entry.iterdir()}
         (entry / "facts.json").write_text(json.dumps({"facts": facts, "sizes": sizes}))
@@ -60,23 +64,7 @@ def _mapped(kind: str, key: str, make: Make) -> Bundle:
     raise Failure(f"cannot read back what was written to the cache in {cache.folder()}.")
 
 
-@contextmanager
-def _written_through(entry: Path) -> Iterator[None]:
-    """Has the disk work while the cores do, which leaves little to wait for at the end."""
-    finished = threading.Event()
-
-    def sync() -> None:
-        while not finished.wait(0.5):
-            with suppress(OSError):  # the writer meets it too
-                cache.sync(entry)
-
-    (thread := threading.Thread(target=sync)).start()
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
-
-
 def _map(file: Path, size: int) -> np.ndarray:
-    return np.asarray(np.memmap(file, np.uint8, "r", shape=size)) if size else np.empty(0, np.uint8)
+    if not size:  # an empty file cannot be mapped
+        return np.empty(0, np.uint8)
+    return np.asarray(np.memmap(file, np.uint8, "r", shape=size))
