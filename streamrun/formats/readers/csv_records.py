@@ -6,18 +6,24 @@ quote swallow rows, and loses a byte where a block ends inside a quoted CRLF. So
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamrun.formats.arrow import whole
 from streamrun.formats.readers.text_blocks import lines_of
 
 WHITE_SPACE = " "
 LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
 QUOTE_ADVICE = "If quotes are ordinary text in this file, set 'quote: none'."
 
-_NARROW = 100  # columns. With more, a block has too few rows to be worth a call for each.
+
+class Record(NamedTuple):
+    start: int
+    end: int
+    cells: list[str]
 
 
 class BadRecord(Exception):
@@ -35,24 +41,24 @@ class Unclosed(BadRecord):
 
 
 class Splitter:
-    """`padded` says that spaces follow each separator, and are no part of the cells."""
+    """Splits text of one dialect. `padded` says that spaces follow each separator, and are no part of the cells."""
 
     def __init__(self, separator: str, quote: str | None, padded: bool = False) -> None:
         self.separator, self.quote, self.padded = separator, quote, padded
         self.in_runs = separator == WHITE_SPACE
-        between, mark = r" \t" if self.in_runs else re.escape(separator), re.escape(quote or "")
-        lead = r"[ \t]*+" if self.in_runs else " *+" * padded
-        end = r"[ \t]*(?:\r\n?|\n|\Z)" if self.in_runs else r"\r\n?|\n|\Z"
-        self._cell = re.compile(
-            rf"{lead}(?:{mark}((?:[^{mark}]++|{mark}{mark})*+){mark} *?|(?!{mark})([^{between}\r\n]*+))"
-            rf"(?:({end})|[{between}])"
-            if quote
-            else ""
-        )
-        self._quoted = re.compile(rf"{lead}{mark}(?:[^{mark}]++|{mark}{mark})*+{mark}" if quote else "")
+        if self.in_runs:
+            between, lead, end = r" \t", r"[ \t]*+", r"[ \t]*(?:\r\n?|\n|\Z)"
+        else:
+            between, lead, end = re.escape(separator), " *+" if padded else "", r"\r\n?|\n|\Z"
+        if quote:
+            mark = re.escape(quote)
+            quoted = rf"{mark}((?:[^{mark}]++|{mark}{mark})*+){mark}"
+            bare = rf"(?!{mark})([^{between}\r\n]*+)"
+            self._cell = re.compile(rf"{lead}(?:{quoted} *?|{bare})(?:({end})|[{between}])")
+            self._quoted = re.compile(lead + quoted)
 
-    def records(self, text: str) -> Iterator[tuple[int, int, list[str]]]:
-        """Each record's start, end and cells."""
+    def records(self, text: str) -> Iterator[Record]:
+        """Every record, blank ones too. This is the exact way, and the one that finds what is wrong."""
         start = 0
         while start < len(text) and (match := LINE.match(text, start)):
             line, end = match[1], match.end()
@@ -62,25 +68,18 @@ class Splitter:
                 cells = [cell for cell in line.replace("\t", " ").split(" ") if cell]
             else:
                 cells = line.split(self.separator)
-                cells = [cell.lstrip(" ") for cell in cells] if self.padded else cells
-            yield start, end, cells
+                if self.padded:
+                    cells = [cell.lstrip(" ") for cell in cells]
+            yield Record(start, end, cells)
             start = end
 
     def whole_records(self, text: str) -> tuple[int, bool]:
         """The length of the text up to a record that it leaves open, and whether Arrow can parse that much."""
         if not self.quote or self.quote not in text:
             return len(text), True
-        if self.padded and (quotes := self._regular_quotes(self._unpadded(text).encode())).size and not quotes.size % 2:
-            return len(text), True
-        if not self.in_runs and not self.padded and (quotes := self._regular_quotes(content := text.encode())).size:
-            if quotes.size % 2 == 0:
-                return len(text), True
-            end = content.rfind(b"\n", 0, quotes[-1]) + 1
-            while (before := int(np.searchsorted(quotes, end))) % 2:
-                end = content.rfind(b"\n", 0, quotes[before - 1]) + 1
-            return len(text) - len(content[end:].decode()), True
-        if self._is_well_formed(text):
-            return len(text), True
+        length = self._regular_length(text)
+        if length is not None:
+            return length, True
         try:
             for _ in self.records(text):
                 pass
@@ -91,19 +90,17 @@ class Splitter:
         return len(text), False
 
     def by_arrow(self, text: str, names: list[str]) -> pa.RecordBatch | None:
-        """None where a record has another number of cells."""
+        """The cells of text that `whole_records` has passed, or None where a record has another number of them."""
         if self.in_runs:
             cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines_of(text)))
             if pc.not_equal(pc.list_value_length(cells), len(names)).true_count:
                 return None
             return pa.record_batch([pc.list_element(cells, index) for index in range(len(names))], names)
-        unpad_first = self.padded and self.quote and self.quote in text
-        content = (self._unpadded(text) if unpad_first else text).encode()
-        is_plain = len(names) <= _NARROW and not (self.quote and self.quote in text)
-        if is_plain and (columns := _unquoted_cells(content, self.separator, len(names))):
-            return pa.record_batch([pc.ascii_ltrim(cells, " ") if self.padded else cells for cells in columns], names)
         import pyarrow.csv
 
+        # Arrow sees a quote only at the very start of a cell.
+        unpad_first = self.padded and self.quote and self.quote in text
+        content = (self._unpadded(text) if unpad_first else text).encode()
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(content),
@@ -118,10 +115,27 @@ class Splitter:
             )
         except pa.ArrowInvalid:
             return None
-        columns = [cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks() for cells in table.columns]
+        columns = [whole(cells) for cells in table.columns]
         if self.padded and not unpad_first:
             columns = [pc.ascii_ltrim(cells, " ") for cells in columns]
         return pa.record_batch(columns, names)
+
+    def _regular_length(self, text: str) -> int | None:
+        """The length of the whole records in text with quotes, if a quick check shows that Arrow can parse them."""
+        if self.in_runs:
+            return None
+        if self.padded:
+            quotes = self._regular_quotes(self._unpadded(text).encode())
+            return len(text) if quotes.size and quotes.size % 2 == 0 else None
+        content = text.encode()
+        quotes = self._regular_quotes(content)
+        if not quotes.size:
+            return len(text) if self._is_well_formed(text) else None
+        end, quotes_before = len(content), quotes.size
+        while quotes_before % 2:  # `end` lies inside quotes, so go back to the line on which they open
+            end = content.rfind(b"\n", 0, quotes[quotes_before - 1]) + 1
+            quotes_before = int(np.searchsorted(quotes, end))
+        return len(text) - len(content[end:].decode())
 
     def _unpadded(self, text: str) -> str:
         """Without the spaces that begin a cell, if quotes open and close cells by turns."""
@@ -147,9 +161,7 @@ class Splitter:
         raise Unclosed(at, start)
 
     def _is_well_formed(self, text: str) -> bool:
-        """Slower than `_regular_quotes`, but it allows a quote within a bare cell, as in 5" pipe."""
-        if self.in_runs or self.padded:
-            return False
+        """Allows a quote within a bare cell, as in 5" pipe. Unlike `_regular_quotes`, it needs whole records."""
         quote, separator = (rf"\x{ord(mark or ''):02x}" for mark in (self.quote, self.separator))
         ends = rf"{separator}\r\n"
         cell = f"(?:{quote}(?:[^{quote}]|{quote}{quote})*{quote}|[^{quote}{ends}][^{ends}]*)?"
@@ -164,25 +176,3 @@ class Splitter:
         is_edge[list(f"\r\n{self.separator}{self.quote}".encode())] = True
         neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
         return quotes if is_edge[codes.take(neighbours, mode="clip")].all() else quotes[:0]
-
-
-def _unquoted_cells(content: bytes, separator: str, width: int) -> list[pa.Array] | None:
-    """Each column, in two thirds of the time of Arrow's parser, if all lines are as wide and end alike."""
-    codes, has_returns = np.frombuffer(content, np.uint8), b"\r" in content
-    is_end = codes == ord("\n")
-    lines = np.count_nonzero(is_end)
-    is_end |= codes == ord(separator)
-    ends = np.flatnonzero(is_end)
-    line_ends = ends[width - 1 :: width]
-    if not content.endswith(b"\n") or len(ends) != lines * width or (codes[line_ends] != ord("\n")).any():
-        return None
-    # Cells and what lies between them are the elements of one array, by turns.
-    offsets = np.zeros(2 * len(ends) + 1, np.int32)
-    offsets[1::2] = ends
-    np.add(offsets[1::2], 1, out=offsets[2::2])
-    if has_returns:
-        if np.count_nonzero(codes == ord("\r")) != lines or (codes[line_ends - 1] != ord("\r")).any():
-            return None
-        offsets[2 * width - 1 :: 2 * width] -= 1
-    both = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
-    return [both.take(np.arange(2 * column, len(both), 2 * width, dtype=np.int32)) for column in range(width)]
