@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -19,15 +18,19 @@ _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _CURRENCIES = "$€£¥₹₩₽"
 
-# The two notations. Only a number such as 1,234 or 1.234 is of both and means two things.
+# Numbers with a decimal point, and with a decimal comma. Only the like of 1,234 and 1.234 means two things.
 _POINT = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?|inf|infinity)$"
 _COMMA = r"^[-+]?((\d+(,\d+)?|,\d+)(e[-+]?\d+)?|[1-9]\d{0,2}(\.\d{3})+(,\d+)?|inf|infinity)$"
 _SPACED = r"^[-+]?\d{1,3}(_\d{3})+([.,]\d+)?$"
-_GAP = "[ '\u00a0\u2009\u202f\u2019]"
+_GAPS = " '\u00a0\u2009\u202f\u2019"  # what may stand between groups of three digits
+_GAP = f"[{_GAPS}]"
+_MINUS_SIGN = "\u2212"
 _UNIT = rf"^([-+(]?)[{_CURRENCIES}]{_GAP}*(.+)$|^(.*\d\)?){_GAP}*[{_CURRENCIES}%](\)?)$"
 
 
 class BadCell(Exception):
+    """A cell that cannot be read as the type that is needed. `Column.mistake` finds its file and line."""
+
     def __init__(self, index: int, message: str) -> None:
         super().__init__(message)
         self.index = index
@@ -38,6 +41,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """The cells as text, null where they are empty or one of the `missing` words."""
     if pa.types.is_floating(cells.type):
         cells = nulled(cells, pc.is_nan(cells))
     try:
@@ -52,49 +56,64 @@ def as_text(cells: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 def tidy(text: str) -> str:
     """Without stray spaces, with letters in one form, and with 1.0 as 1. White space alone comes out empty."""
-    text = " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_FULL_WIDTH)).split())
-    return text.partition(".")[0] if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text) else text
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_FULL_WIDTH)
+    text = " ".join(text.split())
+    if text.endswith("0") and re.fullmatch(r"-?\d+\.0+", text):
+        return text.partition(".")[0]
+    return text
 
 
 def tidy_cells(text: pa.Array) -> pa.Array:
-    """Equal where the cells are one value, and null where they are blank."""
+    """Each cell as `tidy` gives it, and null where it is blank."""
     coded = text.dictionary_encode()
     return pa.array([tidy(value) or None for value in coded.dictionary.to_pylist()], pa.string()).take(coded.indices)
 
 
 def as_numbers(cells: pa.Array, missing: Sequence[str], mark: str | None = ".") -> np.ndarray:
-    """`mark` is the decimal mark. Without one, each cell has to show its own."""
+    """The cells as float64, NaN where missing. Without a decimal `mark`, each cell has to show its own."""
     if _is_number(cells.type):
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     elif pa.types.is_temporal(cells.type):
         raise BadCell(0, f"should hold a number, and holds {cells.type}. 'tabular' takes dates at its port 'dates'.")
     else:
         values = _parsed(as_text(cells, missing), mark).to_numpy(zero_copy_only=False)
-    if codes := [float(word) for word in missing if re.fullmatch(r"-?(\d+\.?\d*|inf)", word)]:  # -999 is -999.0 too
+    missing_numbers = [float(word) for word in missing if re.fullmatch(r"-?(\d+\.?\d*|inf)", word)]
+    if missing_numbers:  # -999 stands for -999.0 too
+        precision = np.float32 if cells.type == pa.float32() else np.float64
         with np.errstate(over="ignore"):
-            values = np.where(np.isin(values, np.array(codes, "f4" if cells.type == "float" else "f8")), np.nan, values)
-    if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
+            values = np.where(np.isin(values, np.array(missing_numbers, precision)), np.nan, values)
+    too_large = np.abs(values) > np.finfo(np.float32).max
+    if too_large.any():
         index = int(too_large.argmax())
         raise BadCell(index, f"should hold a finite number, and holds {cells[index].as_py()!r:.80}.")
     return values
 
 
 def decimal_mark(chunks: Iterable[pa.Array], neighbours: pa.Table, unshown: str | None = ".") -> str | None:
-    """The mark that a column's first numbers show or, failing that, those of its neighbours. None if it is in doubt."""
+    """The decimal mark that a column's first numbers show or, failing that, those of the other columns.
+
+    It is None if they leave it in doubt, and `unshown` if nothing speaks for either mark.
+    """
     own = _marked_cells(chunks)
     if not len(own):
         return unshown
     points, commas = _evidence(own)
     if not len(points) and not len(commas):
         points, commas = _evidence(_first_numbers(neighbours))
+    if len(points) and len(commas):
+        return None
     if len(commas):
         # 1.234 among decimal commas may be a slip of the hand, unless the like of 1.234,5 shows what points are for.
-        return "," if not len(points) and (holds(commas, ".") or not holds(own, ".")) else None
-    return "." if len(points) else None if holds(own, ",") else unshown
+        has_unexplained_points = holds(own, ".") and not holds(commas, ".")
+        return None if has_unexplained_points else ","
+    if len(points):
+        return "."
+    return None if holds(own, ",") else unshown
 
 
 def are_plain(text: pa.Array) -> bool:
-    """Without commas and units, whose meaning depends on the rest of the column."""
+    """Whether the cells are free of commas and units, whose meaning depends on the rest of the column."""
     codes = np.frombuffer(text_bytes(text), np.int8)  # signed, so that bytes beyond ASCII are small too
     return codes.min(initial=127) > ord(",") or not holds(text, f",%{_CURRENCIES}")
 
@@ -108,25 +127,33 @@ def nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
     return pc.if_else(where, None, cells) if where.true_count else cells
 
 
+def cast_or_none(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """The cells as that type, or None if one of them does not fit it."""
+    try:
+        cells[:SAMPLE].cast(kind)  # a cast that fails is slow, so let it fail early
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
 def _is_number(kind: pa.DataType) -> bool:
     tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean
     return any(test(kind) for test in tests)
 
 
 def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
-    if mark == "." or not holds(text, "." if mark else ".,"):
-        plain = text if mark == "." else pc.replace_substring(text, ",", ".")
-        for spellings in None, _USUAL_MISSING:
-            with suppress(pa.ArrowInvalid):
-                cells = pc.ascii_trim_whitespace(plain) if spellings else plain
-                cells = nulled(cells, pc.is_in(cells, pa.array(spellings))) if spellings else cells
-                cells[:SAMPLE].cast(pa.float64())  # a cast that fails is slow, so let it fail early
-                return cells.cast(pa.float64())
+    values = _parsed_by_arrow(text, mark)
+    if values is not None:
+        return values
     bare = _bare(text)
     as_point, as_comma = _matches(bare, _POINT), _matches(bare, _COMMA)
     in_doubt = pc.and_(pc.and_(as_point, as_comma), _matches(bare, "[.,]"))
-    readable = {".": as_point, ",": as_comma}.get(mark or "", pc.and_not(pc.or_(as_point, as_comma), in_doubt))
-    if (index := pc.index(readable, False).as_py()) >= 0:
+    if mark is None:
+        readable = pc.and_not(pc.or_(as_point, as_comma), in_doubt)
+    else:
+        readable = as_point if mark == "." else as_comma
+    index = pc.index(readable, False).as_py()
+    if index >= 0:
         cell = f"{text[index].as_py()!r:.80}"
         if in_doubt[index].as_py():
             advice = 'Set \'decimal\' to "." or "," in the data set.'
@@ -140,15 +167,31 @@ def _parsed(text: pa.Array, mark: str | None) -> pa.Array:
     return pc.divide(values, 100.0) if _unit(text, values) == "%" else values
 
 
+def _parsed_by_arrow(text: pa.Array, mark: str | None) -> pa.Array | None:
+    """The quick way, for bare numbers and the usual words for a missing one. None if a cell needs more."""
+    if mark != ".":
+        if holds(text, "." if mark == "," else ".,"):
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    values = cast_or_none(text, pa.float64())
+    if values is not None:
+        return values
+    text = pc.ascii_trim_whitespace(text)
+    return cast_or_none(nulled(text, pc.is_in(text, pa.array(_USUAL_MISSING))), pa.float64())
+
+
 def _unit(text: pa.Array, values: pa.Array) -> str | None:
     """The one sign that the numbers carry. Among percentages, a bare 7 could be 7% or 700%."""
     signed = {sign: pc.match_substring(text, sign) for sign in _CURRENCIES + "%" if holds(text, sign)}
     if not signed:
         return None
     unit = max(signed, key=lambda sign: signed[sign].true_count)
-    others = [cells for sign, cells in signed.items() if sign != unit]
-    for odd in [*others, pc.and_not(pc.not_equal(values, 0), signed[unit])] if unit == "%" else others:
-        if (index := pc.index(odd, True).as_py()) >= 0:
+    misfits = [cells for sign, cells in signed.items() if sign != unit]
+    if unit == "%":
+        misfits.append(pc.and_not(pc.not_equal(values, 0), signed[unit]))
+    for is_misfit in misfits:
+        index = pc.index(is_misfit, True).as_py()
+        if index >= 0:
             raise BadCell(index, f"holds {text[index].as_py()!r:.80} among numbers in {unit}. Give them one unit.")
     return unit
 
@@ -160,21 +203,26 @@ def _bare(text: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, _UNIT, r"\1\2\3\4")
         text = pc.replace_substring_regex(text, r"^\((.*\d)\)$", r"-\1")  # as accountants write a negative
     text = nulled(text, pc.is_in(text, pa.array(MISSING_NUMBERS)))
-    if (truths := pc.index_in(text, pa.array(list(_TRUTHS)))).null_count < len(text):
+    truths = pc.index_in(text, pa.array(list(_TRUTHS)))
+    if truths.null_count < len(text):
         text = pc.coalesce(pa.array(list(_TRUTHS.values())).take(truths), text)
-    if holds(text, _GAP[1:-1] + "\u2212"):
-        text = pc.replace_substring(text, "\u2212", "-")
+    if holds(text, _GAPS + _MINUS_SIGN):
+        text = pc.replace_substring(text, _MINUS_SIGN, "-")
         gaps = pc.replace_substring_regex(text, _GAP, "_")
         text = pc.if_else(_matches(gaps, _SPACED), pc.replace_substring(gaps, "_", ""), text)
     return text
 
 
 def _first_numbers(table: pa.Table) -> pa.Array:
-    """From the top of the columns that hold nothing else there."""
-    texts = (column[:SAMPLE].combine_chunks() for column in table.columns[:100] if is_text(column.type))
-    samples = (_bare(text.cast(pa.string())) for text in texts)
-    numeric = [own for own in samples if not pc.or_(_matches(own, _POINT), _matches(own, _COMMA)).false_count]
-    return pa.concat_arrays([pa.array([], pa.string()), *numeric])
+    """The first cells of each text column that begins with nothing but numbers."""
+    found = [pa.array([], pa.string())]
+    for column in table.columns[:100]:
+        if is_text(column.type):
+            sample = _bare(column[:SAMPLE].combine_chunks().cast(pa.string()))
+            is_number = pc.or_(_matches(sample, _POINT), _matches(sample, _COMMA))
+            if not is_number.false_count:
+                found.append(sample)
+    return pa.concat_arrays(found)
 
 
 def _marked_cells(chunks: Iterable[pa.Array]) -> pa.Array:
@@ -184,7 +232,9 @@ def _marked_cells(chunks: Iterable[pa.Array]) -> pa.Array:
         if not is_text(shape_of(chunk.type)[1]):
             break
         text = leaves(chunk).cast(pa.string())
-        for start in range(0, len(text), 4 * SAMPLE) if holds(text, ".,") else ():
+        if not holds(text, ".,"):
+            continue
+        for start in range(0, len(text), 4 * SAMPLE):
             part = text[start : start + 4 * SAMPLE]
             found = pa.concat_arrays([found, part.filter(_matches(part, r"[.,]\d"))])
             if len(found) >= SAMPLE:

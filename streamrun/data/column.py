@@ -23,7 +23,10 @@ Result = TypeVar("Result")
 
 
 class Column:
-    """`fit` gets all training rows, and walks them with `map` or `chunks`. `encode` gets one chunk to read whole."""
+    """What an encoder reads its cells from.
+
+    `fit` gets all training rows, and walks them with `map` or `chunks`. `encode` gets one chunk to read whole.
+    """
 
     def __init__(self, name: str, parts: Sequence[Rows], notes: Counter[str] | None = None) -> None:
         self.name = name
@@ -51,7 +54,8 @@ class Column:
 
     def chunks(self) -> Iterator["Column"]:
         for name, rows in self.parts:
-            yield from (Column(name, [chunk], self.notes) for chunk in chunks_of(rows, [name]))
+            for chunk in chunks_of(rows, [name]):
+                yield Column(name, [chunk], self.notes)
 
     def map(self, function: Callable[["Column"], Result]) -> Iterator[Result]:
         """The function's result for each chunk, in order, computed on every core."""
@@ -64,7 +68,9 @@ class Column:
 
     def lengths(self) -> np.ndarray | None:
         """The number of items in each cell, if the cells are sequences."""
-        return pc.list_value_length(self.raw()).fill_null(0).to_numpy() if is_sequence(self.type) else None
+        if not is_sequence(self.type):
+            return None
+        return pc.list_value_length(self.raw()).fill_null(0).to_numpy()
 
     def text(self) -> pa.Array:
         """The elements of all cells as text, null where missing."""
@@ -73,8 +79,9 @@ class Column:
     def coded(self) -> tuple[list[str | None], np.ndarray]:
         """As `text`, in two parts: some texts, and each element's place among them. Not all of them need occur."""
         name, rows = self.parts[0]
-        coded = None if self.parts[1:] else rows.source.table.codes(name, rows.numbers)
-        coded = self.text().dictionary_encode() if coded is None else coded
+        coded = rows.source.table.codes(name, rows.numbers) if len(self.parts) == 1 else None
+        if coded is None:
+            coded = self.text().dictionary_encode()
         texts = [*self._as_text(coded.dictionary).to_pylist(), None]
         return texts, coded.indices.fill_null(len(texts) - 1).to_numpy()
 
@@ -88,11 +95,11 @@ class Column:
         After training rows that had decimal commas, a file with nothing but the like of 1.234 is in doubt.
         """
         name, rows = self.parts[0]
-        if name in rows.source.table.parsed and not trained_on_commas and not self.parts[1:]:
+        if name in rows.source.table.parsed and not trained_on_commas and len(self.parts) == 1:
             return rows.source.table.numbers(name, rows.numbers)
-        spelling = rows.source.reading.missing, rows.source.decimal_mark(name, None if trained_on_commas else ".")
+        mark = rows.source.decimal_mark(name, None if trained_on_commas else ".")
         try:
-            values = cells.as_numbers(leaves(self.raw()), *spelling)
+            values = cells.as_numbers(leaves(self.raw()), rows.source.reading.missing, mark)
         except cells.BadCell as bad:
             raise self.mistake(bad.index, str(bad), of_element=True) from None
         return values.reshape(-1, *(size for size in self.shape if size is not None))
@@ -125,14 +132,16 @@ class Column:
         """An error at a cell, or at the cell that holds an element of `text()`."""
         if of_element:
             index //= int(np.prod([size for size in self.shape if size is not None]))
-            if (lengths := self.lengths()) is not None:
+            lengths = self.lengths()
+            if lengths is not None:
                 index = int(np.searchsorted(np.cumsum(lengths), index, side="right"))
         name, rows, number = self._find(index)
         return Mistake(Problem(f"column '{name}' {message}", rows.source.place(number, name)))
 
     def _as_text(self, elements: pa.Array) -> pa.Array:
+        _, rows = self.parts[0]
         try:
-            return cells.as_text(elements, self.parts[0][1].source.reading.missing)
+            return cells.as_text(elements, rows.source.reading.missing)
         except cells.BadCell as bad:
             raise self.mistake(bad.index, str(bad), of_element=True) from None
 

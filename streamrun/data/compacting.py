@@ -9,19 +9,22 @@ from streamrun.data.dataset_config import Reading
 from streamrun.files.parallel import in_order
 from streamrun.formats.readers.headers import matched
 
-_CODE, _CODES = pa.uint16(), 2**16
-_FEWEST_ROWS, _MOST_BYTES = 2**12, 2**26
+_CODE_TYPE = pa.uint16()
+_MOST_ROWS = 2**16  # in a batch, so that its codes fit that type
+_FEWEST_ROWS = 2**12
+_MOST_BYTES = 2**26
 _REPEATS = 8  # the times that a value occurs, on average, in a column worth coding
 
 
 class NotPlain(Exception):
-    """A cell whose meaning, or whose message, needs its text."""
+    """A cell cannot be understood, or reported, without its text. The file is then read again without parsing."""
 
 
 class Compactor:
-    """The first batch decides for all, by the names that the config uses. Only `numeric` columns lose their text.
+    """Decides from the first batch which columns are `parsed` and which are `coded`, and converts every batch.
 
-    A batch that is too short to show the decimal mark leaves everything as it is.
+    Only `numeric` columns may lose their text. A first batch that is too short to show the decimal mark leaves every
+    column as it is.
     """
 
     def __init__(self, first: pa.RecordBatch, reading: Reading, wanted: Sequence[str], numeric: Container[str]) -> None:
@@ -30,7 +33,9 @@ class Compactor:
         has_points = reading.decimal == "." or (not reading.decimal and not cells.shows_commas(self.top))
         self.parsed: set[str] = set()
         self.coded: set[str] = set()
-        for name, column in self._named(first) if len(self.top) == cells.SAMPLE else ():
+        if len(self.top) < cells.SAMPLE:
+            return
+        for name, column in self._named(first):
             if not cells.is_text(column.type):
                 continue
             if has_points and name in numeric and self._are_plain(column):
@@ -41,9 +46,7 @@ class Compactor:
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if not self.parsed and not self.coded:
             return iter(batches)
-        return in_order(
-            self._compact, (b.slice(start, _CODES) for b in batches for start in range(0, len(b) or 1, _CODES))
-        )
+        return in_order(self._compact, _shortened(batches))
 
     def _compact(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = []
@@ -51,7 +54,7 @@ class Compactor:
             if name in self.parsed:
                 column = self._numbers(column)
             elif name in self.coded and cells.is_text(column.type):
-                column = column.dictionary_encode().cast(pa.dictionary(_CODE, column.type))
+                column = column.dictionary_encode().cast(pa.dictionary(_CODE_TYPE, column.type))
             columns.append(column)
         return pa.record_batch(columns, batch.schema.names)
 
@@ -75,12 +78,20 @@ class Compactor:
 
 
 def lengthened(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A wide table comes a few rows at a time, and each column of each batch costs several calls."""
+    """Joins short batches. A wide table comes a few rows at a time, and each column of a batch costs several calls."""
     waiting, rows, size = [], 0, 0
     for batch in batches:
         waiting.append(batch)
-        if (rows := rows + len(batch)) >= _FEWEST_ROWS or (size := size + batch.get_total_buffer_size()) >= _MOST_BYTES:
-            yield pa.concat_batches(waiting) if waiting[1:] else batch
+        rows += len(batch)
+        size += batch.get_total_buffer_size()
+        if rows >= _FEWEST_ROWS or size >= _MOST_BYTES:
+            yield batch if len(waiting) == 1 else pa.concat_batches(waiting)
             waiting, rows, size = [], 0, 0
     if waiting:
         yield pa.concat_batches(waiting)
+
+
+def _shortened(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for start in range(0, max(1, len(batch)), _MOST_ROWS):  # an empty batch still carries the schema
+            yield batch.slice(start, _MOST_ROWS)

@@ -30,9 +30,10 @@ class Rows(NamedTuple):
         return Rows(self.source, self.numbers[which])
 
     def within(self, file: Path) -> np.ndarray:
-        """Those that one file holds, counted from its first."""
+        """The numbers of the rows that one file holds, counted from that file's first row."""
         span = np.array(self.source.spans[file], self.numbers.dtype)
-        return self.numbers[slice(*np.searchsorted(self.numbers, span))] - span[0]
+        start, stop = np.searchsorted(self.numbers, span)
+        return self.numbers[start:stop] - span[0]
 
     def digest(self) -> str:
         """Equal for the same rows of files with the same content, wherever they lie."""
@@ -64,7 +65,8 @@ class Dataset:
         with problems.collect(self.config.splits[split].place, self.config.splits[split].key):
             if split not in self._rows:
                 self._read(self.owner(split))
-            if not (rows := self._rows[split]).size:
+            rows = self._rows[split]
+            if not rows.size:
                 raise Mistake(f"has no rows, of the {len(rows.source.table):,} that its files hold.")
         problems.raise_any()
         return rows
@@ -84,7 +86,7 @@ class Dataset:
         self._rows |= found
 
     def _divide(self, owner: str, source: Source) -> dict[str, Rows]:
-        """Through the cache, which also keeps the row numbers of large data out of memory."""
+        """The rows of each split in a source. Those of large data are cached, which also keeps them out of memory."""
 
         def make(open_part: Open) -> dict[str, list[str]]:
             divided = divide(self.config, owner, source, self.seed)
@@ -97,8 +99,11 @@ class Dataset:
             return key_of(source.key, own, self.config.split_settings, self.name, self.seed)
 
         facts, parts = cached_arrays("splits", key, make, source.is_large)
-        found = {name: Rows(source, parts[name].view(dtype)) for name, (dtype, _) in facts.items()}
-        source.digests |= {id(rows.numbers): (rows.numbers, facts[name][1]) for name, rows in found.items()}
+        found = {}
+        for name, (dtype, digest) in facts.items():
+            numbers = parts[name].view(dtype)
+            source.digests[id(numbers)] = numbers, digest
+            found[name] = Rows(source, numbers)
         return found
 
 
@@ -109,21 +114,28 @@ def digest_of(numbers: np.ndarray) -> str:
     return digest.hexdigest()
 
 
-def _check_apart(name: str, rows: Rows, other: str, others: Rows) -> None:
+def _check_apart(name: str, rows: Rows, other_name: str, other_rows: Rows) -> None:
     """Rows in two splits are noted where the config names their file twice, and refused where a glob swept it in."""
-    source, theirs = rows.source, others.source
-    mine, known = ({f.resolve(): f for files in s.files.values() for f in files} for s in (source, theirs))
-    for inner, outer in ((mine, known), (known, mine)):
+    source, other_source = rows.source, other_rows.source
+    files, other_files = _by_real_path(source), _by_real_path(other_source)
+    both = f"{other_name} and {name}"
+    for inner, outer in ((files, other_files), (other_files, files)):
         for path in inner:
-            for parent in outer.keys() & path.parents:
-                raise Mistake(f"{shown(path)} lies inside {shown(parent)}, so {other} and {name} would share its rows.")
-    for path in sorted(mine.keys() & known.keys()):
-        file, same = mine[path], known[path]
-        if not (count := len(np.intersect1d(rows.within(file), others.within(same), assume_unique=True))):
+            for parent in path.parents:
+                if parent in outer:
+                    raise Mistake(f"{shown(path)} lies inside {shown(parent)}, so {both} would share its rows.")
+    for path in sorted(files.keys() & other_files.keys()):
+        file, other_file = files[path], other_files[path]
+        shared = np.intersect1d(rows.within(file), other_rows.within(other_file), assume_unique=True)
+        if not len(shared):
             continue
-        patterns = source.globbed.get(file), theirs.globbed.get(same)
-        if patterns[0] != patterns[1]:
-            pattern = Path(patterns[1] or patterns[0] or "").name
-            raise Mistake(f"{shown(file)} is in both {other} and {name}, since {pattern} matches it. Narrow the glob.")
-        if source.reading.options == theirs.reading.options:
-            source.notes.append(f"{count:,} rows of {shown(file)} are in both {other} and {name}.")
+        pattern, other_pattern = source.globbed.get(file), other_source.globbed.get(other_file)
+        if pattern != other_pattern:
+            glob = Path(other_pattern or pattern or "").name
+            raise Mistake(f"{shown(file)} is in both {both}, since {glob} matches it. Narrow the glob.")
+        if source.reading.options == other_source.reading.options:
+            source.notes.append(f"{len(shared):,} rows of {shown(file)} are in both {both}.")
+
+
+def _by_real_path(source: Source) -> dict[Path, Path]:
+    return {file.resolve(): file for files in source.files.values() for file in files}

@@ -14,17 +14,22 @@ def layout(array: pa.Array, sizes: Sequence[int | None] = ()) -> tuple[np.ndarra
 
     An axis gets its entry in `sizes`, or else the longest list's length. A list that is missing has the length -1.
     """
-    index, found = np.arange(len(array)), []
+    index = np.arange(len(array))
+    lengths_by_axis = []
     for axis, size in enumerate(shape_of(array.type)[0]):
         if size is None:
-            lengths, array = pc.list_value_length(array).fill_null(-1).to_numpy().astype(np.int64), array.flatten()
+            lengths = pc.list_value_length(array).fill_null(-1).to_numpy().astype(np.int64)
+            array = array.flatten()
         else:
-            lengths, array = np.full(len(array), size), array.values.slice(array.offset * size, len(array) * size)
+            lengths = np.full(len(array), size)
+            array = array.values.slice(array.offset * size, len(array) * size)
         starts = np.append(0, np.maximum(lengths, 0).cumsum())[index]
-        found.append(lengths := np.append(lengths, 0)[index])
-        steps = np.arange((sizes[axis] if sizes else None) or size or lengths.max(initial=0))
+        lengths = np.append(lengths, 0)[index]  # padding, at index -1, has the length 0
+        lengths_by_axis.append(lengths)
+        asked_size = sizes[axis] if sizes else None
+        steps = np.arange(asked_size or size or lengths.max(initial=0))
         index = np.where(steps < lengths[..., None], starts[..., None] + steps, -1)
-    return index, found
+    return index, lengths_by_axis
 
 
 def spread(elements: np.ndarray, index: np.ndarray, fill: float | None = None) -> np.ndarray:

@@ -31,17 +31,20 @@ def holds_arrays(column: Column) -> bool:
 
 
 def arrays_of(column: Column) -> np.ndarray:
-    """Rows, channels, height, width."""
+    """The column's arrays, shaped (rows, channels, height, width)."""
     shape = tuple(size for size in column.shape if size is not None)
     if len(shape) not in (2, 3) or shape != column.shape:
         raise Mistake(f"needs arrays of height and width, and column '{column.name}' holds {column.type}.")
     pixels = leaves(column.raw()).to_numpy(zero_copy_only=False)
-    if pixels.dtype.kind not in "uib" and not (finite := np.isfinite(pixels.astype(np.float32, copy=False))).all():
-        raise column.mistake(int(finite.argmin()), "holds a missing or infinite value.", of_element=True)
+    if pixels.dtype.kind not in "uib":
+        finite = np.isfinite(pixels.astype(np.float32, copy=False))
+        if not finite.all():
+            raise column.mistake(int(finite.argmin()), "holds a missing or infinite value.", of_element=True)
     pixels = pixels.reshape(-1, *shape)
     if len(shape) == 2:
         return pixels[:, None]
-    return pixels.transpose(0, 3, 1, 2) if shape[2] < min(5, shape[0]) else pixels
+    has_channels_last = shape[2] < min(5, shape[0])
+    return pixels.transpose(0, 3, 1, 2) if has_channels_last else pixels
 
 
 class ImageFiles:
@@ -51,10 +54,10 @@ class ImageFiles:
         if template is not None and len(_SLOT.findall(template)) != 1:
             raise Mistake("'template' needs one {} for the cell, as in images/{}.png. {:06} pads it with zeros.")
         self.template, self.folder = template, folder
-        self._turn = threading.Lock()  # chunks take turns, or two could decode one path. Each uses every core.
+        self._lock = threading.Lock()  # chunks take turns, or two could decode one path. Each uses every core.
         self._repeated: dict[tuple[int, str], pa.Array] = {}  # the cells that occur twice in a source's column
-        self._shelf: IO[bytes] | None = None  # their pixels wait on disk for later chunks
-        self._shelved: dict[File, int] = {}
+        self._spill_file: IO[bytes] | None = None  # their pixels wait on disk for later chunks
+        self._spilled: dict[File, int] = {}  # where in that file
 
     def paths(self, column: Column) -> list[str]:
         """The files that a column names. There are none if it holds the images itself."""
@@ -68,13 +71,13 @@ class ImageFiles:
     def pixels(self, decode: Callable[[File], np.ndarray], column: Column) -> np.ndarray:
         """Like `each`, and a path that an earlier chunk had is not decoded again either."""
         files = self._files(column)
-        with self._turn:
-            new = [file for file in dict.fromkeys(files) if file not in self._shelved]
+        with self._lock:
+            new = [file for file in dict.fromkeys(files) if file not in self._spilled]
             found = self._run(decode, column, files, new)
             for index in self._repeats(column):
-                if files[index] not in self._shelved:
-                    self._shelve(files[index], found[files[index]])
-            found |= {file: self._unshelve(file) for file in set(files) - found.keys()}
+                if files[index] not in self._spilled:
+                    self._spill(files[index], found[files[index]])
+            found |= {file: self._read_back(file) for file in set(files) - found.keys()}
         return np.stack([found[file] for file in files])
 
     def _names_files(self, column: Column) -> bool:
@@ -85,7 +88,8 @@ class ImageFiles:
         return names
 
     def _files(self, column: Column) -> list[File]:
-        if names := self._names_files(column):
+        names = self._names_files(column)
+        if names:
             cells = column.text().to_pylist()
         elif len(column.shape) == 1 and pa.types.is_uint8(column.type.value_type):
             cells = [cell.values.to_numpy().tobytes() if cell.is_valid else None for cell in column.raw()]
@@ -119,22 +123,26 @@ class ImageFiles:
         if not self._names_files(column):
             return np.empty(0, int)
         name, rows = column.parts[0]
-        if (key := (id(rows.source), name)) not in self._repeated:
-            each = (chunk.value_counts() for chunk in rows.source.table.chunks(name))
-            twice_at_most = [cells for counts in each for cells in (counts.field(0), _repeated(counts))]
-            self._repeated[key] = _repeated(pa.chunked_array(twice_at_most).value_counts())
+        key = id(rows.source), name
+        if key not in self._repeated:
+            at_most_twice = []  # each chunk's cells once, and those that it repeats once more
+            for chunk in rows.source.table.chunks(name):
+                counts = chunk.value_counts()
+                at_most_twice += [counts.field("values"), _repeated(counts)]
+            self._repeated[key] = _repeated(pa.chunked_array(at_most_twice).value_counts())
         return np.flatnonzero(pc.is_in(column.raw(), self._repeated[key]).to_numpy(zero_copy_only=False))
 
-    def _shelve(self, file: File, pixels: np.ndarray) -> None:
-        self._shelf = self._shelf or tempfile.TemporaryFile()  # noqa: SIM115
-        self._shelved[file] = self._shelf.seek(0, os.SEEK_END)
-        np.save(self._shelf, pixels)
+    def _spill(self, file: File, pixels: np.ndarray) -> None:
+        if self._spill_file is None:
+            self._spill_file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spilled[file] = self._spill_file.seek(0, os.SEEK_END)
+        np.save(self._spill_file, pixels)
 
-    def _unshelve(self, file: File) -> np.ndarray:
-        assert self._shelf
-        self._shelf.seek(self._shelved[file])
-        return np.load(self._shelf)
+    def _read_back(self, file: File) -> np.ndarray:
+        assert self._spill_file
+        self._spill_file.seek(self._spilled[file])
+        return np.load(self._spill_file)
 
 
 def _repeated(counts: pa.StructArray) -> pa.Array:
-    return counts.field(0).filter(pc.greater(counts.field(1), 1))
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))

@@ -23,7 +23,10 @@ class InMemorySource(Source):
     def __init__(self, data: Any, like: Dataset, text_columns: Container[str]) -> None:
         reading = like.config.splits["train"].reading
         assert reading
-        self.reading, self.wanted, self.notes, self.files, self._marks = reading, like.wanted, [], {}, {}
+        self.reading, self.wanted = reading, like.wanted
+        self.notes = []
+        self.files = {}
+        self._decimal_marks = {}
         columns = _columns(data)
         named = zip(matched(list(columns), like.wanted), columns.values(), strict=True)
         used = {name: _array(name, values) for name, values in named if name in like.wanted}
@@ -51,7 +54,8 @@ class InMemorySource(Source):
 
 def _columns(data: Any) -> dict[str, Any]:
     if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
-        data = {name: [row.get(name) for row in data] for name in dict.fromkeys(name for row in data for name in row)}
+        names = dict.fromkeys(name for row in data for name in row)
+        data = {name: [row.get(name) for row in data] for name in names}
     if hasattr(data, "items"):  # a dict, or pandas
         named = [(str(name), values) for name, values in data.items()]
     elif hasattr(data, "__arrow_c_stream__"):
@@ -59,7 +63,8 @@ def _columns(data: Any) -> dict[str, Any]:
         named = list(zip(table.column_names, table.columns, strict=True))
     else:
         raise Mistake(f"data is a file, a dict of columns, a list of dicts or a table, not {type(data).__name__}.")
-    if len(columns := dict(named)) < len(named):
+    columns = dict(named)
+    if len(columns) < len(named):
         raise Mistake(f"{NAME} has two columns of one name.")
     return columns
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from streamrun.errors import reason_of
 from streamrun.files.parallel import in_order, workers
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 FLOAT = "F"  # one channel that keeps more than 8 bits
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # some of Pillow's others start outside programs
-_DEEP = ("I", "F")
+_DEEP = ("I", "F")  # the first letters of Pillow's modes with more than 8 bits
 
 
 class Unreadable(Exception):
@@ -43,6 +44,7 @@ class Frame(NamedTuple):
     centre: float = 1.0  # the share of each side that is kept
 
     def around(self, image: Image.Image) -> Image.Image:
+        """The image at this size."""
         size = (self.width, self.height)
         if image.size == size and self.centre == 1:
             return image
@@ -67,9 +69,11 @@ def header(file: File) -> Header:
     with _opened(file) as image:
         # A PNG may hold its EXIF block after the pixels, and asking for it would decode them.
         has_exif = image.format != "PNG" or "exif" in image.info
-        turned = has_exif and image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-        height, width = image.size if turned else image.size[::-1]
-        return Header(height, width, FLOAT if image.mode[0] in _DEEP else "L" if image.mode[0] in "1L" else "RGB")
+        is_turned = has_exif and image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        height, width = (image.width, image.height) if is_turned else (image.height, image.width)
+        if image.mode[0] in _DEEP:
+            return Header(height, width, FLOAT)
+        return Header(height, width, "L" if image.mode[0] in "1L" else "RGB")
 
 
 def decode(file: File, mode: str, at_least: int | None = None, max_value: float | None = None) -> Image.Image:
@@ -86,7 +90,7 @@ def decode(file: File, mode: str, at_least: int | None = None, max_value: float 
 
 
 def in_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
-    """Both are bytes as channels, height, width."""
+    """Converts bytes shaped (channels, height, width) to the channels of another mode."""
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
     return channels_first(_converted(image, mode))
 
@@ -138,4 +142,4 @@ def _reason(error: Exception) -> str:
         return f"it is not an image in one of the formats {', '.join(_FORMATS)}"
     if isinstance(error, Image.DecompressionBombError):
         return f"it has more than the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels"
-    return getattr(error, "strerror", None) or str(error)
+    return reason_of(error)

@@ -17,7 +17,8 @@ def row_range(written: str, size: int) -> range:
     def edge(text: str) -> int:
         return round(float(text[:-1]) * size / 100) if text.endswith("%") else int(text)
 
-    if not (match := _RANGE.fullmatch(written.strip())):
+    match = _RANGE.fullmatch(written.strip())
+    if not match:
         raise ValueError(f"should be rows such as 0:1000, 80%:90%, first 100, last 10% or [3, 5], not '{written}'")
     end, count, start, stop, single = match.groups()
     if single:
@@ -26,8 +27,9 @@ def row_range(written: str, size: int) -> range:
         return range(edge(start or "0"), edge(stop or "100%"))
     if end.lower() == "first":
         return range(edge(count))
-    # `last 10%` starts exactly where `first 90%` stops, however the two round.
-    return range(edge(f"{100 - float(count[:-1]):.10f}%") if count.endswith("%") else size - int(count), size)
+    if count.endswith("%"):  # `last 10%` starts exactly where `first 90%` stops, however the two round
+        return range(edge(f"{100 - float(count[:-1]):.10f}%"), size)
+    return range(size - int(count), size)
 
 
 def _a_range(written: str) -> str:

@@ -6,7 +6,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
@@ -18,12 +18,12 @@ from streamrun.data.compacting import Compactor, NotPlain, lengthened
 from streamrun.data.dataset_config import Reading
 from streamrun.data.joining import joined
 from streamrun.data.table import Table
-from streamrun.errors import STANDARD_INPUT, Mistake, Problem, shown
+from streamrun.errors import STANDARD_INPUT, Mistake, mistake_at, reason_of, shown
 from streamrun.files import progress
 from streamrun.files.cache import key_of
 from streamrun.files.cached_arrays import LARGE_BYTES, Open, cached_arrays
 from streamrun.files.code_version import code_version
-from streamrun.files.fingerprints import fingerprint, fingerprint_options, marks_of
+from streamrun.files.fingerprints import change_stamps, fingerprint, fingerprint_options
 from streamrun.files.parallel import in_order
 from streamrun.files.paths import expand, is_pattern, is_stream, spooled
 from streamrun.formats.readers.headers import matched
@@ -33,25 +33,27 @@ _PACKED = (".gz", ".parquet", ".npz", ".xlsx")  # these decode to several times 
 
 
 class Source:
+    """Reads a split's files into a `table`, through the cache if they are large, and knows where each row came from."""
+
     is_large = False
 
     def __init__(
         self, reading: Reading, wanted: Sequence[str], numeric: Collection[str] = (), read_once: bool = False
     ) -> None:
-        """`numeric` are those of the `wanted` columns of which only the numbers are."""
+        """`numeric` names the `wanted` columns whose text nothing needs, only their numbers."""
         self.reading, self.wanted = reading, wanted
-        self._marks: dict[tuple[str, str | None], str | None] = {}
+        self._decimal_marks: dict[tuple[str, str | None], str | None] = {}
         self.digests: dict[int, tuple[Any, str]] = {}  # of row numbers, by the array's identity
         self.globbed: dict[Path, str] = {}  # the pattern that found a file
         self.files = {column: self._find(names) for column, names in reading.files.items()}
         self._all = [file for files in self.files.values() for file in files]
-        packed = sum(file.stat().st_size * (4 if file.suffix.lower() in _PACKED else 1) for file in self._all)
-        self._as_found = marks_of(map(os.stat, self._all))
-        self.is_large = packed >= (_LARGE_IF_READ_ONCE if read_once else LARGE_BYTES)
+        self._stamps = change_stamps(map(os.stat, self._all))
+        self.is_large = sum(map(_decoded_size, self._all)) >= (_LARGE_IF_READ_ONCE if read_once else LARGE_BYTES)
         self.notes: list[str] = []
         self._starts: dict[str | None, list[int]] = {}  # the first row of each file
         self.spans: dict[Path, tuple[int, int]] = {}  # that, and the row after its last
-        self.table = self._load(sorted(numeric) if self.is_large and None in self.files else [], self.notes)
+        parses_early = self.is_large and None in self.files
+        self.table = self._load(sorted(numeric) if parses_early else [], self.notes)
 
     def _load(self, numeric: Sequence[str], notes: list[str]) -> Table:
         facts, parts = cached_arrays(
@@ -62,17 +64,23 @@ class Source:
         content, offsets = pa.py_buffer(parts["tables"]), iter(facts["offsets"])
         tables = {}
         for column, files in self.files.items():
-            read = {f: pa.ipc.open_stream(content[at:]).read_all() for f in files if (at := next(offsets)) is not None}
+            read = {}
+            for file in files:
+                offset = next(offsets)
+                if offset is not None:
+                    read[file] = pa.ipc.open_stream(content[offset:]).read_all()
             if not read:
-                raise Mistake(Problem("holds no rows.", shown(files[0])))
+                raise mistake_at(files[0], None, "holds no rows.")
             notes += [f"{shown(file)} holds no rows." for file in files if file not in read]
-            self._starts[column] = list(itertools.accumulate((len(read.get(f, ())) for f in files), initial=0))
+            sizes = [len(read[file]) if file in read else 0 for file in files]
+            self._starts[column] = list(itertools.accumulate(sizes, initial=0))
             self.spans |= zip(files, itertools.pairwise(self._starts[column]), strict=True)
             named = [table.rename_columns(matched(table.column_names, self.wanted)) for table in read.values()]
             tables[column] = joined(list(read), named, self.reading.hooks.omits_missing)
         stored = tables[None] if None in tables else self._aligned(tables)
+        # The first rows as they were typed, which show the decimal mark.
         self._top = pa.ipc.open_stream(pa.py_buffer(parts["top"])).read_all() if "top" in parts else stored
-        return Table(stored, set(facts["parsed"]), partial(self._load, [], []))
+        return Table(stored, set(facts["parsed"]), reread=partial(self._load, numeric=[], notes=[]))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -81,7 +89,8 @@ class Source:
     @cached_property
     def key(self) -> str:
         """All that the table depends on. Names count, since a reader may make a column of them."""
-        reading, names = self.reading, [[column, *map(_name, files)] for column, files in self.files.items()]
+        reading = self.reading
+        names = [[column, *map(_name, files)] for column, files in self.files.items()]
         outside = fingerprint_options(reading.parameters.values())
         version = code_version(type(reading.reader))
         return key_of(version, names, self.fingerprints, reading.options, outside, sorted(self.wanted))
@@ -97,11 +106,14 @@ class Source:
         return self.reading.hooks.place(file, row, self.wanted)
 
     def decimal_mark(self, column: str, unshown: str | None = ".") -> str | None:
-        if self.reading.decimal or (column in self.table.parsed and unshown):
-            return self.reading.decimal or "."
-        if (column, unshown) not in self._marks:
-            self._marks[column, unshown] = cells.decimal_mark(self.table.chunks(column), self._top, unshown)
-        return self._marks[column, unshown]
+        """The mark that the config sets, or else the one that `cells.decimal_mark` finds."""
+        if self.reading.decimal:
+            return self.reading.decimal
+        if column in self.table.parsed and unshown:
+            return "."
+        if (column, unshown) not in self._decimal_marks:
+            self._decimal_marks[column, unshown] = cells.decimal_mark(self.table.chunks(column), self._top, unshown)
+        return self._decimal_marks[column, unshown]
 
     @cached_property
     def _spool(self) -> tempfile.TemporaryDirectory[str]:
@@ -116,18 +128,21 @@ class Source:
                 if file.resolve() in found:
                     raise Mistake(f"names {shown(file)} twice, so its rows could be both trained on and held out.")
                 found[file.resolve()] = file
-            self.globbed |= dict.fromkeys(files, name) if is_pattern(name) else {}
+            if is_pattern(name):
+                self.globbed |= dict.fromkeys(files, name)
         return list(found.values())
 
     def _decode(self, numeric: Sequence[str], open_part: Open) -> dict[str, Any]:
+        """Writes the parts that `_load` reads, and returns the facts that go with them."""
         stream = open_part("tables")
         try:
             offsets, compactor = self._write(stream, numeric)
         except NotPlain:
-            stream.truncate(stream.seek(0))
+            stream.seek(0)
+            stream.truncate()
             offsets, compactor = self._write(stream, [])
-        if self.is_large and marks_of(map(os.stat, self._all)) != self._as_found:
-            raise Mistake(Problem("changed while it was being read.", shown(self._all[0])))
+        if self.is_large and change_stamps(map(os.stat, self._all)) != self._stamps:
+            raise mistake_at(self._all[0], None, "changed while it was being read.")
         if compactor and (compactor.parsed or compactor.coded):
             with pa.ipc.new_stream(open_part("top"), compactor.top.schema) as writer:
                 writer.write_table(compactor.top)
@@ -139,33 +154,40 @@ class Source:
         }
 
     def _write(self, stream: IO[bytes], numeric: Sequence[str]) -> tuple[list[int | None], Compactor | None]:
-        """An Arrow stream for each file, so that no more than a few batches are ever in memory."""
-        offsets, compactor = [], None
-        title = f"Reading {shown(self._all[0])}{f' and {len(self._all) - 1:,} more' * bool(self._all[1:])}"
-        with progress.task(title, len(self._all) if self._all[1:] else None, shown=self.is_large) as advance:
+        """Writes an Arrow stream for each file, a few batches at a time. A file without rows has the offset None."""
+        offsets: list[int | None] = []
+        compactor = None
+        with self._progress() as advance:
             for file in self._all:
-                first = next(batches := lengthened(self._read(file)) if self.is_large else self._read(file), None)
-                offsets.append(None if first is None else stream.tell())
+                batches = lengthened(self._read(file)) if self.is_large else self._read(file)
+                first = next(batches, None)
                 if first is None:  # jobs that write shards often leave some with only a header
                     if not file.stat().st_size:
-                        raise Mistake(Problem("holds no rows.", shown(file)))
+                        raise mistake_at(file, None, "holds no rows.")
+                    offsets.append(None)
                     continue
                 batches = itertools.chain([first], batches)
                 if self.is_large:
                     compactor = compactor or Compactor(first, self.reading, self.wanted, set(numeric))
                     batches = compactor(batches)
-                with pa.ipc.new_stream(stream, (first := next(batches)).schema) as writer:
-                    for batch in itertools.chain([first], batches):
-                        writer.write_batch(batch)
+                offsets.append(stream.tell())
+                _write_batches(stream, batches)
                 advance(1)
         return offsets, compactor
+
+    def _progress(self) -> AbstractContextManager[progress.Advance]:
+        title = f"Reading {shown(self._all[0])}"
+        if len(self._all) == 1:
+            return progress.task(title, None, shown=self.is_large)
+        return progress.task(f"{title} and {len(self._all) - 1:,} more", len(self._all), shown=self.is_large)
 
     def _read(self, file: Path) -> Iterator[pa.RecordBatch]:
         schema = None
         with _unreadable(file):
             for batch in self.reading.reader.read(file, self.wanted):
-                if not batch.schema.equals(schema := schema or batch.schema):
-                    raise Mistake(Problem("its reader changed the columns midway.", shown(file)))
+                schema = schema or batch.schema
+                if not batch.schema.equals(schema):
+                    raise mistake_at(file, None, "its reader changed the columns midway.")
                 yield batch
 
     def _aligned(self, tables: dict[str | None, pa.Table]) -> pa.Table:
@@ -173,6 +195,18 @@ class Source:
             counts = ", ".join(f"'{column}' has {len(table):,}" for column, table in tables.items())
             raise Mistake(f"aligned files need the same number of rows: {counts}.")
         return pa.table({column: table.column(0) for column, table in tables.items()})
+
+
+def _write_batches(stream: IO[bytes], batches: Iterator[pa.RecordBatch]) -> None:
+    first = next(batches)
+    with pa.ipc.new_stream(stream, first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            writer.write_batch(batch)
+
+
+def _decoded_size(file: Path) -> int:
+    """A rough guess, in bytes."""
+    return file.stat().st_size * (4 if file.suffix.lower() in _PACKED else 1)
 
 
 def _name(file: Path) -> str:
@@ -189,4 +223,4 @@ def _unreadable(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
-        raise Mistake(Problem(f"cannot be read: {getattr(error, 'strerror', None) or error}.", shown(file))) from None
+        raise mistake_at(file, None, f"cannot be read: {reason_of(error)}.") from None

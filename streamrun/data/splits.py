@@ -16,29 +16,38 @@ _GOLDEN_STEP = (5**0.5 - 1) / 2
 
 def divide(config: DatasetConfig, owner: str, source: Source, seed: int) -> dict[str, np.ndarray]:
     """Ascending row numbers for the split that owns a source, and for those taken out of it. No row is in two."""
-    own = _picked(config.splits[owner], source)
-    masks = {owner: own}
+    masks = {owner: _picked(config.splits[owner], source)}
     if owner == "train":
-        taken = {name: split for name, split in config.splits.items() if not split.reading}
-        picked = {name: _picked(split, source) for name, split in taken.items() if split.selection.picks}
-        if len(picked) == 2 and (both := picked["validation"] & picked["test"]).any():
+        masks = _divide_train(config, source, masks["train"], seed)
+    return {name: _numbers(mask, config.splits[name].selection.limit) for name, mask in masks.items()}
+
+
+def _divide_train(config: DatasetConfig, source: Source, train: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """A mask for train, and for each split without files. Those that name their rows come first, then the shares."""
+    taken = {name: split for name, split in config.splits.items() if not split.reading}
+    picked = {name: _picked(split, source) for name, split in taken.items() if split.selection.picks}
+    if "validation" in picked and "test" in picked:
+        both = picked["validation"] & picked["test"]
+        if both.any():
             place = source.place(int(both.argmax()))
             raise _mistake(taken["test"], f"shares {both.sum():,} rows with validation. The first is at {place}.")
-        whole = int(own.sum())
-        for mask in picked.values():
-            own &= ~_with_overlapping(mask, source)
-        masks |= picked
-        if len(picked) < len(taken):
-            masks |= _drawn(config, source, own, whole, seed)
-    return {name: _numbers(mask, config.splits[name].selection.limit) for name, mask in masks.items()}
+    whole = int(train.sum())
+    for mask in picked.values():
+        train &= ~_with_overlapping(mask, source)
+    masks = {"train": train} | picked
+    if len(picked) < len(taken):
+        masks |= _drawn(config, source, train, whole, seed)
+    return masks
 
 
 def _with_overlapping(mask: np.ndarray, source: Source) -> np.ndarray:
     """These rows, and those that share content with one."""
-    if not (reach := source.reading.hooks.overlap):
+    reach = source.reading.hooks.overlap
+    if not reach:
         return mask
     wider = np.empty_like(mask)
     for start, stop in source.spans.values():
+        # A row is near a chosen one if the running count of those rises within `reach` of it.
         before = np.pad(np.append(0, mask[start:stop].cumsum()), reach, "edge")
         wider[start:stop] = before[2 * reach + 1 :] > before[: stop - start]
     return wider
@@ -51,6 +60,7 @@ def _numbers(mask: np.ndarray, limit: int | None = None) -> np.ndarray:
 
 
 def _picked(split: Split, source: Source) -> np.ndarray:
+    """A mask of the rows that a split's `rows` and `where` allow."""
     size = len(source.table)
     mask = np.full(size, split.selection.rows is None)
     for written in split.selection.rows or ():
@@ -59,22 +69,29 @@ def _picked(split: Split, source: Source) -> np.ndarray:
             raise _mistake(split, f"'{written}' is no range within the {size:,} rows, which count from 0.")
         mask[span.start : span.stop] = True
     for column, values in (split.selection.where or {}).items():
-        codes, texts = _coded(source, column, split.place, f"{split.key}.where")
-        for value in (values := [cells.tidy(value) for value in values]):
-            if value not in texts:
-                raise _mistake(split, f"no row has '{value}' in column '{column}'.{suggest(value, texts[:1000])}")
-            for other in (text for text in texts if text.casefold() == value.casefold() and text not in values):
-                place = source.place(int(np.argmax(codes == texts.index(other))), column)
-                message = (
-                    f"column '{column}' holds '{other}', and {split.key} takes '{value}'. List both, or correct it."
-                )
-                raise Mistake(Problem(message, place))
-        mask &= np.isin(codes, [texts.index(value) for value in values])
+        mask &= _holding(split, source, column, [cells.tidy(value) for value in values])
     return mask
 
 
+def _holding(split: Split, source: Source, column: str, values: list[str]) -> np.ndarray:
+    """A mask of the rows that have one of the values in a column."""
+    codes, texts = _coded(source, column, split.place, f"{split.key}.where")
+    for value in values:
+        if value not in texts:
+            raise _mistake(split, f"no row has '{value}' in column '{column}'.{suggest(value, texts[:1000])}")
+        for code, text in enumerate(texts):
+            if text.casefold() == value.casefold() and text not in values:
+                message = f"column '{column}' holds '{text}', and {split.key} takes '{value}'."
+                place = source.place(int(np.argmax(codes == code)), column)
+                raise Mistake(Problem(f"{message} List both, or correct it.", place))
+    return np.isin(codes, [texts.index(value) for value in values])
+
+
 def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, seed: int) -> dict[str, np.ndarray]:
-    """Shares are of `whole`. Each split is a stretch of one random order of the rows, or of their groups."""
+    """Masks for the splits that are drawn from the `free` rows, and for what is left to train.
+
+    Each split is a stretch of one random order of those rows, or of their groups. A share is one of `whole` rows.
+    """
     settings, size = config.split_settings, int(free.sum())
     if source.reading.hooks.overlap and settings.group != "file":
         message = "its rows overlap, so a random draw would hold text that training has seen."
@@ -84,38 +101,51 @@ def _drawn(config: DatasetConfig, source: Source, free: np.ndarray, whole: int, 
     order = np.arange(size if groups is None else groups.max(initial=-1) + 1, dtype=np.int64)
     generator(seed, "split", config.name).shuffle(order)
     sizes = None if groups is None else np.bincount(groups)
-    if (classes := _codes(config, "stratify", source, free)) is not None:
+    classes = _codes(config, "stratify", source, free)
+    if classes is not None:
         order = _stratified(order, classes if groups is None else _commonest(classes, groups), sizes, settings)
-    edges = None if sizes is None else np.concatenate([[0], np.cumsum(sizes[order])])
+    rows_before = None if sizes is None else np.concatenate([[0], np.cumsum(sizes[order])])
 
-    def cut(rows: float, least: int, most: int) -> int:
-        """The place in the order that has the nearest number of rows before it."""
-        nearest = round(rows) if edges is None else int(np.abs(edges - rows).argmin())
-        return max(least, min(most, nearest))
-
-    # Test comes from one end and validation from the other, so that changing one share leaves the other's rows alone.
-    shares = {name: split.selection.share for name, split in config.splits.items() if split.selection.share}
-    stretches, first = {}, 0
-    if "test" in shares:
-        stretches["test"] = slice(first := cut(round(shares["test"] * whole), 1, len(order)))
-    if "validation" in shares:
-        stretches["validation"] = slice(cut(size - round(shares["validation"] * whole), first, len(order) - 1), None)
-    if folds := settings.folds:
-        if len(order) - first < folds:
-            found = f"{len(order) - first:,} {'rows' if groups is None else 'groups'}"
-            raise Mistake(Problem(f"{found} cannot fill {folds} folds.", *_located(config, "folds")))
-        held, cuts = first if edges is None else edges[first], [first]
-        for fold in range(1, (settings.fold or 0) + 2):
-            cuts.append(cut(held + (size - held) * fold / folds, cuts[-1] + 1, len(order) - (folds - fold)))
-        stretches["validation"] = slice(*cuts[-2:])
     masks = {"train": free.copy()}
-    for name, stretch in stretches.items():
+    for name, stretch in _stretches(config, len(order), rows_before, whole).items():
         chosen = np.zeros(len(order), bool)
         chosen[order[stretch]] = True
         masks[name] = np.zeros_like(free)
         masks[name][free] = chosen if groups is None else chosen[groups]
         masks["train"] &= ~masks[name]
     return masks
+
+
+def _stretches(config: DatasetConfig, length: int, rows_before: np.ndarray | None, whole: int) -> dict[str, slice]:
+    """Where each drawn split lies in an order of `length` rows or, with `rows_before` each of them, of groups."""
+    size = length if rows_before is None else int(rows_before[-1])
+
+    def cut(rows: float, least: int, most: int) -> int:
+        """The place in the order that has the nearest number of rows before it."""
+        nearest = round(rows) if rows_before is None else int(np.abs(rows_before - rows).argmin())
+        return max(least, min(most, nearest))
+
+    # Test comes from one end and validation from the other, so that changing one share leaves the other's rows alone.
+    shares = {name: split.selection.share for name, split in config.splits.items() if split.selection.share}
+    stretches = {}
+    test_end = 0
+    if "test" in shares:
+        test_end = cut(round(shares["test"] * whole), 1, length)
+        stretches["test"] = slice(test_end)
+    if "validation" in shares:
+        stretches["validation"] = slice(cut(size - round(shares["validation"] * whole), test_end, length - 1), None)
+    folds = config.split_settings.folds
+    if folds:
+        if length - test_end < folds:
+            found = f"{length - test_end:,} {'rows' if rows_before is None else 'groups'}"
+            raise Mistake(Problem(f"{found} cannot fill {folds} folds.", *_located(config, "folds")))
+        test_rows = test_end if rows_before is None else rows_before[test_end]
+        start = stop = test_end
+        for done in range(1, (config.split_settings.fold or 0) + 2):  # each fold gets a row or group at least
+            start = stop
+            stop = cut(test_rows + (size - test_rows) * done / folds, start + 1, length - (folds - done))
+        stretches["validation"] = slice(start, stop)
+    return stretches
 
 
 def _stratified(
@@ -133,7 +163,8 @@ def _stratified(
     if not settings.folds:
         shifts[members == 1] = 0.5  # training needs a class's only row
     position = np.empty(len(order))
-    position[by_class] = (np.cumsum(weights) - weights * shifts[own] - (np.cumsum(totals) - totals)[own]) / totals[own]
+    earlier_classes = (np.cumsum(totals) - totals)[own]
+    position[by_class] = (np.cumsum(weights) - weights * shifts[own] - earlier_classes) / totals[own]
     return order[np.argsort(position, kind="stable")]
 
 
@@ -147,7 +178,8 @@ def _commonest(classes: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) -> np.ndarray | None:
     """For `stratify` or `group`: the free rows' values, numbered without gaps."""
-    if (column := getattr(config.split_settings, key)) is None:
+    column = getattr(config.split_settings, key)
+    if column is None:
         return None
     codes, texts = _coded(source, column, *_located(config, key), fold=True)
     codes = codes[free]
@@ -163,22 +195,22 @@ def _codes(config: DatasetConfig, key: str, source: Source, free: np.ndarray) ->
 
 def _coded(source: Source, column: str, place: str, key: str, fold: bool = False) -> tuple[np.ndarray, list[str]]:
     """A number for each row, and the tidy text that each number stands for. A missing cell is the empty text."""
-    if column not in (names := source.table.column_names):
-        raise Mistake(
-            Problem(f"{shown(source.locate(0)[0])} has no column '{column}'.{suggest(column, names)}", place, key)
-        )
+    names = source.table.column_names
+    if column not in names:
+        file, _ = source.locate(0)
+        raise Mistake(Problem(f"{shown(file)} has no column '{column}'.{suggest(column, names)}", place, key))
     known: dict[str, int] = {}
     codes, start = np.empty(len(source.table), np.int32), 0
     for chunk in source.table.chunks(column):
         try:
             coded = cells.as_text(chunk, source.reading.missing).fill_null("").dictionary_encode()
         except cells.BadCell:
-            raise Mistake(
-                Problem(f"needs one plain value for each row, and '{column}' holds {chunk.type}.", place, key)
-            ) from None
+            message = f"needs one plain value for each row, and '{column}' holds {chunk.type}."
+            raise Mistake(Problem(message, place, key)) from None
         texts = (cells.tidy(text.lower() if fold else text) for text in coded.dictionary.to_pylist())
         own = np.array([known.setdefault(text, len(known)) for text in texts], np.int32)
-        codes[start : (start := start + len(chunk))] = own[coded.indices.cast(pa.int32()).to_numpy()]
+        codes[start : start + len(chunk)] = own[coded.indices.cast(pa.int32()).to_numpy()]
+        start += len(chunk)
     return codes, list(known)
 
 

@@ -39,29 +39,34 @@ class Table:
 
     def take(self, column: str, rows: np.ndarray) -> pa.Array:
         """The cells of these rows, in any order."""
-        order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows)
-        pieces = self._holding(column)._pieces(column, rows if order is None else rows[order], distinct=order is None)
-        found = whole(pa.chunked_array(map(decoded, pieces), self.schema.field(column).type))
-        return found if order is None else found.take(np.argsort(order))
+        table, kind = self._holding(column), self.schema.field(column).type
+        if (rows[1:] > rows[:-1]).all():
+            return whole(pa.chunked_array(map(decoded, table._pieces(column, rows)), kind))
+        order = np.argsort(rows)
+        pieces = table._pieces(column, rows[order], distinct=False)
+        return whole(pa.chunked_array(map(decoded, pieces), kind)).take(np.argsort(order))
 
     def codes(self, column: str, rows: np.ndarray) -> pa.DictionaryArray | None:
-        """Of ascending rows, if the column is coded and they outnumber its texts."""
-        if not len(rows) or not pa.types.is_dictionary(kind := self.stored.schema.field(column).type):
+        """The cells of ascending rows as codes, if the column is coded and the rows outnumber its texts."""
+        kind = self.stored.schema.field(column).type
+        if not len(rows) or not pa.types.is_dictionary(kind):
             return None
         wide = pa.dictionary(pa.int32(), kind.value_type)
         coded = pa.concat_arrays([piece.cast(wide) for piece in self._pieces(column, rows)])
         return coded if len(coded.dictionary) <= len(rows) else None
 
     def numbers(self, column: str, rows: np.ndarray) -> np.ndarray:
-        """Of ascending rows in a `parsed` column."""
+        """The numbers of ascending rows in a `parsed` column."""
         return np.concatenate([np.empty(0), *self._pieces(column, rows)])
 
     def _pieces(self, column: str, rows: np.ndarray, distinct: bool = True) -> list[pa.Array]:
+        """The stored cells of ascending rows, as an array for each chunk that holds some."""
         if column not in self._chunks:
             chunks = self.stored.column(column).chunks
             self._chunks[column] = chunks, np.cumsum([0, *map(len, chunks)])
         chunks, starts = self._chunks[column]
-        edges, pieces = np.searchsorted(rows, starts.astype(rows.dtype)), []
+        edges = np.searchsorted(rows, starts.astype(rows.dtype))
+        pieces = []
         for index in np.flatnonzero(np.diff(edges)).tolist():
             own, chunk, start = rows[edges[index] : edges[index + 1]], chunks[index], int(starts[index])
             is_run = distinct and own[-1] - own[0] == len(own) - 1
@@ -69,6 +74,7 @@ class Table:
         return pieces
 
     def _holding(self, column: str) -> "Table":
+        """The table that has this column as it was typed."""
         return self._as_text if column in self.parsed else self
 
     @cached_property

@@ -45,7 +45,8 @@ def positions(lengths: np.ndarray) -> np.ndarray:
 
 def normalised(text: pa.Array, lowercase: bool, strip_accents: bool) -> pa.Array:
     """An accent typed as a character of its own gives the same token as the accented letter."""
-    text = pc.utf8_lower(text) if lowercase else text
+    if lowercase:
+        text = pc.utf8_lower(text)
     if not pc.string_is_ascii(text).false_count:
         return text
     if strip_accents:  # not the marks of other scripts, which are vowels
@@ -66,17 +67,17 @@ def words(text: pa.Array) -> Pieces:
 
 def utf8_bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of all rows, and how many each row has."""
+    if not len(text):
+        return np.empty(0, np.uint8), np.empty(0, np.int64)
     text = text.cast(pa.large_string())
     _, offsets, data = text.buffers()
-    edges = (
-        np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1] if len(text) else np.zeros(1, int)
-    )
+    edges = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
     return np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]], np.diff(edges)
 
 
 def characters(text: pa.Array) -> Pieces:
     data, sizes = utf8_bytes(text)
-    begins = data & 0xC0 != 0x80
+    begins = data & 0xC0 != 0x80  # every byte of UTF-8 that does not continue a character
     offsets = np.append(np.flatnonzero(begins), len(data))
     tokens = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
     return Pieces(tokens.cast(pa.string()), row_sums(begins, sizes))
@@ -87,7 +88,8 @@ def ngrams(pieces: Pieces, sizes: list[int], between: str) -> Pieces:
     tokens, lengths = pieces
     left = np.repeat(lengths, lengths) - positions(lengths)
     padded = pa.concat_arrays([tokens, pa.array([""] * max(sizes), tokens.type)])
-    runs = [pc.binary_join_element_wise(*(padded.slice(i, len(tokens)) for i in range(n)), between) for n in sizes]
+    shifted = [padded.slice(shift, len(tokens)) for shift in range(max(sizes))]
+    runs = [pc.binary_join_element_wise(*shifted[:size], between) for size in sizes]
     fits = left[:, None] >= np.array(sizes)
     begin, kind = np.nonzero(fits)
     return Pieces(pa.concat_arrays(runs).take(kind * len(tokens) + begin), row_sums(fits.sum(1), lengths))
@@ -100,6 +102,7 @@ def joined(lists: pa.Array, spacing: str | None) -> pa.Array:
     text = pc.binary_join(as_sequences(*pieces), " " if spacing in ("spaces", "prose") else "")
     if spacing == "bytes":
         return pa.array([item.encode("latin-1").decode(errors="replace") for item in text.to_pylist()], pa.string())
-    for pattern, instead in _PROSE if spacing == "prose" else ():
-        text = pc.replace_substring_regex(text, pattern, instead)
+    if spacing == "prose":
+        for pattern, instead in _PROSE:
+            text = pc.replace_substring_regex(text, pattern, instead)
     return text

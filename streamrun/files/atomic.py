@@ -12,7 +12,7 @@ from streamrun.errors import Failure, shown
 
 @contextmanager
 def replacing(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
-    """With `sync`, the file and its name also survive a power cut."""
+    """A stream that becomes `path` once the block ends well. With `sync`, the file also survives a power cut."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced

@@ -23,17 +23,19 @@ KINDS = (*FETCHED, *COMPUTED, "fingerprints")
 DEFAULT_LIMIT_GB = 50
 IN_USE_SECONDS = 3600
 
+# Results that are too small for the disk, within `in_memory`.
 memory: ContextVar[dict[str, Any] | None] = ContextVar("memory", default=None)
 
 
 class Entry(NamedTuple):
     path: Path
     size: int
-    used: float
+    used: float  # the time of its last use
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("STREAMRUN_CACHE"):
+    chosen = os.environ.get("STREAMRUN_CACHE")
+    if chosen:
         return Path(chosen).expanduser().absolute()
     usual = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
     return Path(os.environ.get("XDG_CACHE_HOME") or usual or "~/.cache").expanduser() / "streamrun"
@@ -48,6 +50,7 @@ def limit() -> float:
 
 
 def is_writable() -> bool:
+    """Makes the cache's folder if there is none."""
     with suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)  # it holds copies of the user's data
     return folder().is_dir() and os.access(folder(), os.W_OK)
@@ -55,7 +58,7 @@ def is_writable() -> bool:
 
 @contextmanager
 def in_memory() -> Iterator[None]:
-    """Within this, what is too small for the disk is made only once too. For many experiments in one process."""
+    """Keeps results that are too small for the disk in memory, so that many experiments in one process share them."""
     token = memory.set({})
     try:
         yield
@@ -78,10 +81,11 @@ def entry(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     try:
         is_writable()
         final.parent.mkdir(exist_ok=True)
-        with _alone(final) as locked:
+        with _lock(final) as locked:
             if not final.is_dir():
-                for abandoned in final.parent.glob(f"{key}.*.partial") if locked else ():
-                    remove(abandoned)
+                if locked:  # so no other run is writing these
+                    for abandoned in final.parent.glob(f"{key}.*.partial"):
+                        remove(abandoned)
                 _make_room()
                 partial.mkdir()
                 fill(partial)
@@ -97,7 +101,7 @@ def entry(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
 
 
 def entries(kind: str) -> list[Entry]:
-    """Only what is named as this module names things, since STREAMRUN_CACHE may point at a folder of the user's."""
+    """The entries of one kind. Other files are left out, since STREAMRUN_CACHE may name a folder of the user's."""
     found = []
     for path in folder().glob(f"{kind}/*"):
         if re.fullmatch(r"[0-9a-f]{64}(\.[0-9a-f]{8}\.partial)?", path.name):
@@ -108,11 +112,12 @@ def entries(kind: str) -> list[Entry]:
 
 
 def remove(path: Path) -> None:
-    """Runs that have mapped its files keep them, and no later run finds half an entry."""
+    """Renames an entry before deleting it, so that no run finds half of one. Runs that have mapped it keep it."""
     with suppress(FileNotFoundError):
-        if not path.is_dir():
-            return path.unlink()
-        shutil.rmtree(path.rename(_unfinished(path)), ignore_errors=True)
+        if path.is_dir():
+            shutil.rmtree(path.rename(_unfinished(path)), ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def _unfinished(path: Path) -> Path:
@@ -122,20 +127,26 @@ def _unfinished(path: Path) -> Path:
 def _make_room() -> None:
     """Removes the entries that have gone unused the longest."""
     left = limit()
-    for found in sorted((found for kind in COMPUTED for found in entries(kind)), key=lambda found: -found.used):
-        if (left := left - found.size) < 0 and time.time() - found.used > IN_USE_SECONDS:
+    computed = [found for kind in COMPUTED for found in entries(kind)]
+    for found in sorted(computed, key=lambda found: found.used, reverse=True):
+        left -= found.size
+        if left < 0 and time.time() - found.used > IN_USE_SECONDS:
             remove(found.path)
 
 
 @contextmanager
-def _alone(final: Path) -> Iterator[bool]:
-    """Saves runs from doing the same work, where the system has locks. The rename alone keeps them safe."""
+def _lock(final: Path) -> Iterator[bool]:
+    """Waits for any other run that makes this entry, and yields whether the lock is held.
+
+    It only saves work. Where the system has no locks, the rename alone keeps runs safe.
+    """
     try:
         import fcntl
     except ImportError:
         yield False
         return
-    lock, locked = final.with_suffix(".lock"), False
+    lock = final.with_suffix(".lock")
+    locked = False
     with lock.open("w") as stream:
         with suppress(OSError):
             try:
@@ -151,10 +162,11 @@ def _alone(final: Path) -> Iterator[bool]:
 
 
 def sync(partial: Path) -> None:
-    """Otherwise a power cut could leave zeros under the final name."""
+    """Flushes an entry's files to disk. Otherwise a power cut could leave zeros under the final name."""
     files = [file for file in partial.rglob("*") if file.is_file()]
     if len(files) > 100 and hasattr(os, "sync"):
-        return os.sync()
+        os.sync()
+        return
     for file in files:
         with file.open("rb+") as stream:
             os.fsync(stream.fileno())

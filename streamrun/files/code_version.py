@@ -5,7 +5,9 @@ import inspect
 import marshal
 import secrets
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 
 import numpy
 import PIL
@@ -21,9 +23,7 @@ _THIS_PROCESS = secrets.token_hex()
 def code_version(target: object) -> str:
     """Covers streamrun and its libraries and, for a class or function from elsewhere, the modules around its own."""
     owners = [owner for owner in getattr(target, "__mro__", [target]) if _is_foreign(owner)]
-    members = (member for owner in owners for member in (owner, *getattr(owner, "__dict__", {}).values()))
-    functions = (inspect.unwrap(member) for member in members if callable(member))
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    codes = [code for owner in owners for code in _code_objects(owner)]
     files = {Path(code.co_filename) for code in codes}
     roots = sorted({_root(file) for file in files if file.is_file()})
     return key_of(
@@ -33,6 +33,15 @@ def code_version(target: object) -> str:
         [fingerprint_all(_modules(root)) for root in roots],
         _THIS_PROCESS if owners and not roots else None,  # typed into a notebook
     )
+
+
+def _code_objects(owner: object) -> Iterator[CodeType]:
+    """The code of a function, or of a class's own methods."""
+    for member in (owner, *getattr(owner, "__dict__", {}).values()):
+        if callable(member):
+            function = inspect.unwrap(member)
+            if inspect.isfunction(function):
+                yield function.__code__
 
 
 @functools.cache
@@ -55,5 +64,9 @@ def _root(file: Path) -> Path:
 
 
 def _modules(folder: Path) -> list[Path]:
-    packages = [] if folder.name.endswith("-packages") else sorted(folder.glob("*/__init__.py"))
-    return [*sorted(folder.glob("*.py")), *(file for package in packages for file in _modules(package.parent))]
+    """The Python files in a folder and in its packages."""
+    files = sorted(folder.glob("*.py"))
+    if not folder.name.endswith("-packages"):  # site-packages holds every other library too
+        for init_file in sorted(folder.glob("*/__init__.py")):
+            files += _modules(init_file.parent)
+    return files

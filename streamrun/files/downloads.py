@@ -25,7 +25,8 @@ def parse(name: str) -> tuple[str, str, str]:
     """The address, its sha256, and the path inside it if it is an archive."""
     if not name.lower().startswith(("http://", "https://")):
         raise Mistake(f"only http and https addresses can be downloaded, not {name}")
-    if not (match := _NAME.fullmatch(name)):
+    match = _NAME.fullmatch(name)
+    if not match:
         raise Mistake(
             "a URL needs its file's sha256, so that the data cannot change unnoticed: "
             f"write {name.partition('#')[0]}#sha256= and the 64 digits that sha256sum prints."
@@ -56,6 +57,7 @@ def _download(url: str, sha256: str, entry: Path) -> None:
 
 def _blocks(url: str) -> Generator[bytes, None, None]:
     import http.client
+    import urllib.error
     import urllib.request
 
     try:
@@ -70,5 +72,7 @@ def _blocks(url: str) -> Generator[bytes, None, None]:
             if response.length:
                 raise Mistake(f"cannot download {url}: the server stopped {response.length:,} bytes before the end.")
     except (OSError, http.client.HTTPException, ValueError) as error:
-        reason = error if hasattr(error, "code") else getattr(error, "reason", error)
+        reason: object = error
+        if isinstance(error, urllib.error.URLError) and not isinstance(error, urllib.error.HTTPError):
+            reason = error.reason
         raise Mistake(f"cannot download {url}: {reason}.") from None

@@ -18,10 +18,11 @@ SETTLED_SECONDS = 2.0  # a file that changes twice within one tick of a coarse c
 
 
 def files_in(folder: Path) -> list[Path]:
-    """All that are not hidden, in a fixed order. A linked folder is entered once."""
+    """The files under a folder that are not hidden, in a fixed order. A linked folder is entered once."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        real = os.path.realpath(parent)
+        if real in seen:
             folders.clear()
             continue
         seen.add(real)
@@ -46,24 +47,29 @@ def fingerprint_all(paths: Iterable[Path | str]) -> str:
 
 
 def fingerprint_options(values: Iterable[Any]) -> str:
-    """The files that a reader's or a component's parameters name."""
-    listed = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
-    return fingerprint_all(item for item in listed if isinstance(item, Path))
+    """One digest of the files that a reader's or a component's parameters name."""
+    paths = []
+    for value in values:
+        items = value if isinstance(value, list | tuple) else [value]
+        paths += [item for item in items if isinstance(item, Path)]
+    return fingerprint_all(paths)
 
 
-def marks_of(stats: Iterable[os.stat_result]) -> list[tuple[int, ...]]:
-    """What a change to a file cannot leave as it was."""
+def change_stamps(stats: Iterable[os.stat_result]) -> list[tuple[int, ...]]:
+    """For each file, numbers of which at least one changes whenever the file does."""
     return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in stats]
 
 
 def _remembered(files: Sequence[Path | str]) -> str:
+    """The files' digest. That of large files is noted in the cache, and serves until one of them changes."""
     stats = [os.stat(file) for file in files]
     settled = all(time.time() - max(stat.st_mtime, stat.st_ctime) > SETTLED_SECONDS for stat in stats)
     if not settled or sum(stat.st_size + 4096 for stat in stats) < REMEMBER_FROM_BYTES:
         return _digest(files)
-    note = cache.folder() / "fingerprints" / cache.key_of([str(file) for file in files], marks_of(stats))
+    note = cache.folder() / "fingerprints" / cache.key_of([str(file) for file in files], change_stamps(stats))
     with suppress(OSError, ValueError):
-        if len(known := bytes.fromhex(note.read_text())) == 32:
+        known = bytes.fromhex(note.read_text())
+        if len(known) == 32:
             return known.hex()
     digest = _digest(files)
     if cache.is_writable():

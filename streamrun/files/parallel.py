@@ -14,12 +14,15 @@ MAX_WORKERS = 8  # each holds a chunk in memory
 
 
 def workers() -> int:
-    return min(MAX_WORKERS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    if hasattr(os, "sched_getaffinity"):
+        return min(MAX_WORKERS, len(os.sched_getaffinity(0)))
+    return min(MAX_WORKERS, os.cpu_count() or 1)
 
 
 def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """As `map`, errors included, and never far ahead of the caller."""
-    items, count = iter(items), workers()
+    """`map` on threads. Results and errors come in order, and the threads stay only a few items ahead."""
+    items = iter(items)
+    count = workers()
     first = list(itertools.islice(items, count))
     if len(first) < 2:
         yield from map(function, itertools.chain(first, items))
@@ -27,8 +30,10 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
     pool = ThreadPoolExecutor(count)
     try:
         pending = deque(pool.submit(function, item) for item in first)
+        for item in items:
+            pending.append(pool.submit(function, item))
+            yield pending.popleft().result()
         while pending:
-            pending.extend(pool.submit(function, item) for item in itertools.islice(items, 1))
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -42,7 +42,8 @@ def expand(name: str, folders: bool = False) -> list[Path]:
     found = matches(name)
     if folders:
         return [unpacked(path) if is_archive(path) else path for path in found]
-    if files := [_only_file(path) if is_archive(path) else path for path in found if not path.is_dir()]:
+    files = [_only_file(path) if is_archive(path) else path for path in found if not path.is_dir()]
+    if files:
         return files
     raise Mistake(
         f"{shown(found[0])} is a folder. Name the files in it, as in {base_name(name)}/*{_suffix_in(found[0])}"
@@ -65,6 +66,7 @@ def matches(name: str) -> list[Path]:
 
 
 def is_pattern(name: str) -> bool:
+    """Whether a name is a glob."""
     return bool(re.search(r"[*?[]", name.rpartition("#")[2])) and not Path(name).exists()
 
 
@@ -89,11 +91,17 @@ def is_stream(name: str) -> bool:
 
 
 def open_bytes(file: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(file)) if file.suffix.lower() == ".gz" else file.open("rb")
+    """A file's content, decompressed if its name ends in .gz."""
+    if file.suffix.lower() == ".gz":
+        return cast(IO[bytes], gzip.open(file))
+    return file.open("rb")
 
 
 def _within(start: Path, parts: tuple[str, ...], name: str) -> list[Path]:
-    """What exists is taken as it is spelt, so a folder may have brackets in its name. A path may enter an archive."""
+    """The paths that `parts` lead to from `start`. They may enter an archive, and may end in a glob or in shards.
+
+    A part that exists is taken as it is spelt, so a folder may have brackets in its name.
+    """
     archive = None
     while parts:
         if is_archive(start):
@@ -104,9 +112,11 @@ def _within(start: Path, parts: tuple[str, ...], name: str) -> list[Path]:
     if not parts:
         return [start]
     rest = "/".join(parts)
-    if shards := _SHARDS.fullmatch(rest):
+    shards = _SHARDS.fullmatch(rest)
+    if shards:
         return _shards(start, shards[1], int(shards[2]), shards[3] or "")
-    if found := sorted(glob.glob(rest, root_dir=start, recursive=True)):
+    found = sorted(glob.glob(rest, root_dir=start, recursive=True))
+    if found:
         return [start / file for file in dict.fromkeys(found)]
     neighbours = [path.name for path in start.iterdir()] if start.is_dir() else []
     # The user can list a folder, but cannot so easily look into an archive.
@@ -118,19 +128,25 @@ def _shards(folder: Path, stem: str, count: int, ending: str) -> list[Path]:
     files = [folder / f"{stem}-{index:05}-of-{count:05}{ending}" for index in range(count)]
     if not files:
         raise Mistake(f"{stem}@0 names no shard.")
-    if missing := [file for file in files if not file.exists()]:
-        others = f" So are {len(missing) - 1:,} more of the {count:,}." if missing[1:] else ""
+    missing = [file for file in files if not file.exists()]
+    if missing:
+        others = f" So are {len(missing) - 1:,} more of the {count:,}." if len(missing) > 1 else ""
         raise Mistake(f"the shard {shown(missing[0])} is missing.{others}")
     return files
 
 
 def _only_file(archive: Path) -> Path:
-    files = files_in(root := unpacked(archive))
-    if len(files) != 1:
+    root = unpacked(archive)
+    files = files_in(root)
+    if len(files) == 1:
+        return files[0]
+    message = f"{archive.name} holds {len(files):,} files."
+    if files:
         names = [file.relative_to(root).as_posix() for file in files[:8]]
-        advice = f" Add the path of one after a slash: {', '.join(names)}{', ...' * (len(files) > 8)}" * bool(files)
-        raise Mistake(f"{archive.name} holds {len(files):,} files.{advice}")
-    return files[0]
+        if len(files) > 8:
+            names.append("...")
+        message += f" Add the path of one after a slash: {', '.join(names)}"
+    raise Mistake(message)
 
 
 def _suffix_in(folder: Path) -> str:

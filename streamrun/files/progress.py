@@ -1,4 +1,4 @@
-"""How slow work on data tells whoever started it how far it has come."""
+"""Progress reports from slow work on data to whoever displays them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,5 +20,8 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
 
 
 def task(title: str, total: int | None, shown: bool = True) -> AbstractContextManager[Advance]:
+    """A context that yields a function to call with each amount done. It does nothing where nobody watches."""
     watcher = _watcher.get()
-    return watcher(title, total) if watcher and shown else nullcontext(lambda amount: None)
+    if watcher and shown:
+        return watcher(title, total)
+    return nullcontext(lambda amount: None)

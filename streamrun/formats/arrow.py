@@ -20,6 +20,10 @@ def is_sequence(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or bool(pa.types.is_fixed_size_binary(kind))
+
+
 def shape_of(kind: pa.DataType) -> tuple[tuple[int | None, ...], pa.DataType]:
     """A row's shape, with None for an axis of uneven length, and the type of its elements."""
     shape: list[int | None] = []
@@ -52,10 +56,13 @@ def holds(text: pa.Array, characters: str) -> bool:
 
 def text_bytes(text: pa.Array) -> pa.Buffer:
     """All the cells of a string array, one after another."""
-    if not len(text) or (data := text.buffers()[2]) is None:
+    _, _, data = text.buffers()
+    if not len(text) or data is None:
         return pa.py_buffer(b"")
-    return data[slice(*text_offsets(text)[[0, -1]])]
+    offsets = text_offsets(text)
+    return data[offsets[0] : offsets[-1]]
 
 
 def text_offsets(text: pa.Array) -> np.ndarray:
+    """Where each cell of a string array starts in its buffer, and where the last one ends."""
     return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)

@@ -11,7 +11,10 @@ _HARMLESS = r"^'*\s*([+\-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+\-]?\d+)?%?|[=+\-@])\s*
 
 def guarded(text: pa.Array) -> tuple[pa.Array, int]:
     """The cells, and how many got a guard."""
-    if not holds(text, "=+-@\t\r") or not (risky := _is_risky(text)).true_count:
+    if not holds(text, "=+-@\t\r"):
+        return text, 0
+    risky = _is_risky(text)
+    if not risky.true_count:
         return text, 0
     return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text), risky.true_count
 

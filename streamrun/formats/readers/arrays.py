@@ -37,10 +37,11 @@ class Idx:
             magic = stream.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not magic[3]:
                 raise Mistake(Problem("this is not an IDX file: its first four bytes are wrong.", shown(file)))
-            if len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
+            dtype, axes = np.dtype(_IDX_TYPES[magic[2]]), magic[3]
+            sizes = stream.read(4 * axes)
+            if len(sizes) < 4 * axes:
                 raise Mistake(Problem(f"it ends within its header, at byte {4 + len(sizes)}.", shown(file)))
-            shape = struct.unpack(f">{magic[3]}I", sizes)
-            yield from _Array(stream, shown(file), shape, np.dtype(_IDX_TYPES[magic[2]])).batches()
+            yield from _Array(stream, shown(file), struct.unpack(f">{axes}I", sizes), dtype).batches()
 
 
 class Npy:
@@ -72,19 +73,24 @@ class Npz:
                 def array(name: str) -> _Array:
                     return _open_npy(opened.enter_context(archive.open(members[name])), f"{shown(file)} ('{name}')")
 
-                columns = {
-                    column: _Column(array(name), *(array(n) if n in members else None for n in _companions(name)))
-                    for column, name in self._chosen(list(members), file).items()
-                }
+                columns = {}
+                for column, name in self._chosen(list(members), file).items():
+                    values = array(name)
+                    lengths, missing = (array(other) if other in members else None for other in _companions(name))
+                    columns[column] = _Column(values, lengths, missing)
                 yield from _side_by_side(columns, file)
         except (zipfile.BadZipFile, zlib.error, LZMAError, EOFError, OSError, RuntimeError, ValueError) as error:
             raise Mistake(Problem(f"cannot be read as npz: {error}.", shown(file))) from None
 
     def _chosen(self, names: list[str], file: Path) -> dict[str, str]:
-        for name in sorted(set((self.arrays or {}).values()) - set(names)):
-            raise Mistake(Problem(f"it holds no array '{name}'.{suggest(name, names)}", shown(file)))
-        companions = {companion for name in names for companion in _companions(name)}
-        return self.arrays or {name: name for name in names if name not in companions}
+        """The array to read for each column."""
+        if not self.arrays:
+            companions = {companion for name in names for companion in _companions(name)}
+            return {name: name for name in names if name not in companions}
+        absent = sorted(set(self.arrays.values()) - set(names))
+        if absent:
+            raise Mistake(Problem(f"it holds no array '{absent[0]}'.{suggest(absent[0], names)}", shown(file)))
+        return self.arrays
 
 
 class _Array:
@@ -92,18 +98,19 @@ class _Array:
 
     def __init__(self, stream: IO[bytes], place: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.stream, self.place, self.shape, self.dtype = stream, place, shape, dtype
-        self.row_bytes, self.done = math.prod(shape[1:]) * dtype.itemsize, 0
+        self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self.done = 0  # the rows that have been taken
         if dtype.hasobject:
             raise self.mistake("it holds pickled Python objects, which are never loaded. Save numbers or text.")
         if not shape:
             raise self.mistake("it is a single value, and needs rows. In an npz, 'arrays' chooses the others.")
-        if len(shape) > MAX_AXES or shape[0] < 0 or min(*shape[1:], dtype.itemsize, 1) < 1:
+        if len(shape) > MAX_AXES or shape[0] < 0 or any(size < 1 for size in shape[1:]) or not dtype.itemsize:
             raise self.mistake(f"it has the shape {list(shape)!s:.80}, and needs rows that hold values.")
 
     def take(self, rows: int) -> np.ndarray:
         content = self._bytes(rows * self.row_bytes)
         self.done += rows
-        if self.done >= self.shape[0] and (self.done > self.shape[0] or self.stream.read(1)):
+        if self.done > self.shape[0] or (self.done == self.shape[0] and self.stream.read(1)):
             raise self.mistake(f"it goes on past the {self.shape[0]:,} rows that its header promises.")
         values = np.frombuffer(content, self.dtype).reshape(rows, *self.shape[1:])
         return values.astype(self.dtype.newbyteorder("="), copy=False)
@@ -111,7 +118,7 @@ class _Array:
     def batches(self) -> Iterator[pa.RecordBatch]:
         for rows in _block_sizes(self.shape[0], self.row_bytes):
             values = self.take(rows)
-            fields = {name: values[name] for name in self.dtype.names or ()} or {"values": values}
+            fields = {name: values[name] for name in self.dtype.names} if self.dtype.names else {"values": values}
             yield pa.record_batch({name: self.arrow(field) for name, field in fields.items()})
 
     def arrow(self, values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
@@ -137,10 +144,12 @@ class _Array:
 
 
 class _Column:
+    """An array of an npz file, with those that hold its sequences' lengths and mark its gaps."""
+
     def __init__(self, values: _Array, lengths: _Array | None, missing: _Array | None) -> None:
         self.values, self.lengths, self.missing = values, lengths, missing
         self.rows = (lengths or values).shape[0]
-        if lengths and (lengths.shape[1:] or lengths.dtype.kind not in "iu"):
+        if lengths and (len(lengths.shape) > 1 or lengths.dtype.kind not in "iu"):
             raise lengths.mistake("it should hold one whole number for each row.")
         if missing and (missing.shape != values.shape or missing.dtype != bool):
             raise missing.mistake("it should hold true or false for each element.")
@@ -177,16 +186,16 @@ def _block_sizes(rows: int, row_bytes: int) -> Iterator[int]:
 
 def _open_npy(stream: IO[bytes], place: str) -> _Array:
     try:
-        old = np.lib.format.read_magic(stream) == (1, 0)
+        is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
         # NumPy reads as long a header as the file claims, so it gets a copy of bounded length.
-        length = stream.read(2 if old else 4)
+        length = stream.read(2 if is_version_1 else 4)
         header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), 2**16)))
-        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
         shape, by_columns, dtype = read_header(header)
     except (ValueError, TypeError, SyntaxError, TokenError):
         raise Mistake(Problem("this is not a NumPy array: its header is wrong.", place)) from None
     array = _Array(stream, place, shape, dtype)
-    if by_columns and shape[1:]:  # no row lies in one piece, so it is turned in memory
+    if by_columns and len(shape) > 1:  # no row lies in one piece, so it is turned in memory
         turned = array.take(shape[0]).reshape(shape[::-1]).T
         return _Array(io.BytesIO(turned.tobytes()), place, shape, turned.dtype)
     return array

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from streamrun.errors import mistake_at
 from streamrun.files.paths import open_bytes
 from streamrun.formats.arrow import is_sequence, leaves, whole
 from streamrun.formats.readers.headers import flattened
-from streamrun.formats.readers.text_blocks import mistake_at, refuse_other_formats
+from streamrun.formats.readers.text_blocks import refuse_other_formats
 
 __all__ = ["Arrow", "Parquet"]
 
@@ -34,9 +35,8 @@ class Parquet:
             sizes = [group.total_byte_size / max(1, group.num_rows) + 8 * group.num_columns for group in groups]
             rows = _rows_in_batch(max(sizes, default=1))
             # One reader for all groups would hold on to each that it has passed.
-            yield from _simplified(
-                batch for index in range(len(groups)) for batch in content.iter_batches(rows, [index])
-            )
+            batches = (batch for index in range(len(groups)) for batch in content.iter_batches(rows, [index]))
+            yield from _simplified(batches)
 
 
 class Arrow:
@@ -76,7 +76,7 @@ def _checked_parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _simplified(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    image_fields: dict[int, str] = {}
+    image_fields: dict[int, str] = {}  # by column, the field of Hugging Face's image struct that the first batch fills
     for batch in batches:
         columns = []
         for index, cells in enumerate(batch.columns):
@@ -86,7 +86,7 @@ def _simplified(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
                 cells = parts[image_fields.setdefault(index, "bytes" if has_bytes else "path")]
             columns.append(cells)
         table = flattened(pa.table(columns, batch.schema.names))
-        yield from pa.table([*map(_plain, table.columns)], table.column_names).to_batches()
+        yield from pa.table([_plain(column) for column in table.columns], table.column_names).to_batches()
 
 
 def _plain(column: pa.ChunkedArray) -> pa.Array:

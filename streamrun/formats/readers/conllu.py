@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.errors import shown
+from streamrun.errors import mistake_at, shown
 from streamrun.formats.arrow import as_sequences
-from streamrun.formats.readers.text_blocks import Encoding, mistake_at, unix_blocks
+from streamrun.formats.readers.text_blocks import Encoding, numbered_lines
 
 __all__ = ["Conllu"]
 
@@ -49,35 +49,41 @@ class Conllu:
             columns = {}
             for index, name in enumerate(_FIELDS):
                 cells = pc.list_element(fields, index)
-                cells = pc.if_else(pc.equal(cells, "_"), None, cells) if name in _ANNOTATIONS else cells
+                if name in _ANNOTATIONS:
+                    cells = pc.if_else(pc.equal(cells, "_"), None, cells)
                 columns[name] = as_sequences(cells, lengths)
             for name in _COMMENTS:
                 columns[name] = pa.array([sentence.comments.get(name) for sentence in batch], pa.string())
             yield pa.record_batch(columns)
 
     def place(self, file: Path, row: int, wanted: Sequence[str]) -> str:
-        return f"{shown(file)}:{next(itertools.islice(self._sentences(file), row, None)).line}"
+        sentence = next(itertools.islice(self._sentences(file), row, None))
+        return f"{shown(file)}:{sentence.line}"
 
     def _sentences(self, file: Path) -> Iterator[_Sentence]:
         start = 0
         words: list[str] = []
         comments: dict[str, str] = {}
-        for first, block in unix_blocks(file, self.encoding):
-            for number, line in enumerate(block.removesuffix("\n").split("\n"), first):
-                if not line or line.isspace():
-                    if words:
-                        yield _Sentence(start, words, comments)
-                    words, comments = [], {}
-                elif line[0] == "#":
-                    key, _, value = line[1:].partition("=")
-                    comments[key.strip()] = value.strip()
-                elif (count := line.count("\t") + 1) != len(_FIELDS):
-                    raise mistake_at(file, number, f"a word has 10 fields between tabs, and this line has {count}.")
-                elif (word_id := line.partition("\t")[0]) == str(len(words) + 1):
-                    start = start if words else number
-                    words.append(line)
-                elif not re.fullmatch(r"\d+[-.]\d+", word_id):
-                    hint = " A blank line ends a sentence." * (word_id == "1")
-                    raise mistake_at(file, number, f"the id should be {len(words) + 1}, and is {word_id!r:.40}.{hint}")
+        for number, line in numbered_lines(file, self.encoding):
+            if not line or line.isspace():
+                if words:
+                    yield _Sentence(start, words, comments)
+                words, comments = [], {}
+                continue
+            if line[0] == "#":
+                key, _, value = line[1:].partition("=")
+                comments[key.strip()] = value.strip()
+                continue
+            count = line.count("\t") + 1
+            if count != len(_FIELDS):
+                raise mistake_at(file, number, f"a word has 10 fields between tabs, and this line has {count}.")
+            word_id = line.partition("\t")[0]
+            if word_id == str(len(words) + 1):
+                if not words:
+                    start = number
+                words.append(line)
+            elif not re.fullmatch(r"\d+[-.]\d+", word_id):  # neither a range nor an empty node
+                hint = " A blank line ends a sentence." if word_id == "1" else ""
+                raise mistake_at(file, number, f"the id should be {len(words) + 1}, and is {word_id!r:.40}.{hint}")
         if words:
             yield _Sentence(start, words, comments)

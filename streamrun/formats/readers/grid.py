@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.errors import Mistake, Problem
+from streamrun.errors import Mistake, Problem, counted
 from streamrun.formats.readers.headers import folded, matched, unique
 from streamrun.formats.readers.text_blocks import is_filled
 
@@ -18,13 +18,13 @@ SAMPLE_ROWS = 50
 
 
 class BadRow(Exception):
-    pass
+    """A row does not fit the table. The reader adds the file and line."""
 
 
 class Fit(NamedTuple):
     """How well a row serves as the header. Greater is better."""
 
-    matches: int
+    matches: int  # its cells that are names which the config uses
     is_table: bool  # it has several cells, and most rows below have as many
     agreement: float  # the share of the rows below that have as many cells
     width: int
@@ -38,31 +38,41 @@ def find_header(rows: Sequence[list[str]], wanted: Sequence[str], columns: list[
     """The index of the header among a file's first filled rows. With `columns` there may be none."""
     if not rows:
         return None, Fit(0, False, 0, 0)
-    keys = [*map(folded, columns or wanted)]
     index: int | None
     if columns:
-        index = _repeating(rows, set(keys))
-        matches, width = (0, len(keys)) if index is None else (len(rows[index]), len(rows[index]))
+        index = _row_of_names(rows, set(map(folded, columns)))
+        matches = 0 if index is None else len(rows[index])
+        width = len(columns) if index is None else len(rows[index])
     else:
-        usual, sought = Counter(map(len, reversed(rows))).most_common(1)[0][0], set(keys)
-        scores = []
-        for row in rows:
-            found = len(sought.intersection(map(folded, set(row)))) if sought else 0
-            scores.append((found, len(row) == usual, 2 * sum(map(bool, row)) >= len(row)))
-            if scores[-1] == (len(sought), True, True):
-                break
-        index = scores.index(max(scores))
-        matches, width = scores[index][0], len(rows[index])
+        index, matches = _likeliest_header(rows, set(map(folded, wanted)))
+        width = len(rows[index])
     below = rows[index or 0 :]
     agreement = sum(len(row) == width for row in below) / len(below)
     return index, Fit(matches, width > 1 and agreement >= 0.5, agreement, width)
 
 
-def _repeating(rows: Sequence[list[str]], keys: set[str]) -> int | None:
+def _likeliest_header(rows: Sequence[list[str]], sought: set[str]) -> tuple[int, int]:
+    """The first row with the most of the `sought` names, and how many it has.
+
+    Between equals, one of the usual width wins, and then one that is at least half filled.
+    """
+    usual_width, _ = Counter(map(len, reversed(rows))).most_common(1)[0]
+    scores = []
+    for row in rows:
+        matches = len(sought.intersection(map(folded, set(row)))) if sought else 0
+        scores.append((matches, len(row) == usual_width, 2 * sum(map(bool, row)) >= len(row)))
+        if scores[-1] == (len(sought), True, True):  # none can be better
+            break
+    best = max(scores)
+    return scores.index(best), best[0]
+
+
+def _row_of_names(rows: Sequence[list[str]], keys: set[str]) -> int | None:
     """A row, above any data, that holds nothing but names from `columns`: in any order, and perhaps not all."""
     fewest = min(2, len(keys), max(map(len, rows)))  # one name above wider rows is a title
     for index, row in enumerate(rows):
-        if len(own := set(map(folded, row))) == len(row) >= fewest and own <= keys:
+        names = set(map(folded, row))
+        if len(row) >= fewest and len(names) == len(row) and names <= keys:
             return index
         if sum(map(bool, row)) >= len(keys):
             break
@@ -76,12 +86,13 @@ class Header:
         self.row = row
         written = matched([" ".join(cell.split()) for cell in row], columns or ()) if row else columns or []
         self.names = unique(name or f"column_{number}" for number, name in enumerate(written, 1))
-        self.named = max((number for number, name in enumerate(written, 1) if name), default=0)
-        # The header once more, as files that were put end to end hold it.
-        self._again = [
-            {cell, cell.lower(), cell.upper(), cell.title(), f"\ufeff{cell}", f'\ufeff"{cell}"'}
-            for cell in (row if row and row[1:] else ())
-        ]
+        self.named = max((number for number, name in enumerate(written, 1) if name), default=0)  # up to the last name
+        # Files that were put end to end hold the header again. These are the spellings of each of its cells.
+        self._again: list[set[str]] = []
+        if row and len(row) > 1:
+            self._again = [
+                {cell, cell.lower(), cell.upper(), cell.title(), f"\ufeff{cell}", f'\ufeff"{cell}"'} for cell in row
+            ]
         used = set(map(folded, wanted))
         for name, count in Counter(written).items():
             if count > 1 and folded(name) in used and folded(f"{name}#2") not in used:
@@ -93,11 +104,12 @@ class Header:
         if is_blank(cells):
             return [""] * width if keep_blank else None
         if len(cells) == width:
-            return None if self._again and all(map(operator.contains, self._again, cells)) else cells
+            is_header = self._again and all(map(operator.contains, self._again, cells))
+            return None if is_header else cells
         if len(cells) >= self.named and is_blank(cells[width:]):
             return (cells + [""] * width)[:width]
         expected = f"'columns' has {width}" if self.row is None else f"the header has {width}"
-        raise BadRow(f"this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and {expected}.")
+        raise BadRow(f"this row has {counted(len(cells), 'cell')}, and {expected}.")
 
     def data_of(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The rows that `fitted` would keep."""
@@ -134,6 +146,7 @@ def _where_all(conditions: Iterable[pa.Array]) -> pa.Array | None:
     """The rows in which all hold, if there are any. The first nearly always settles it."""
     rows = None
     for condition in conditions:
-        if not (rows := condition if rows is None else pc.and_(rows, condition)).true_count:
+        rows = condition if rows is None else pc.and_(rows, condition)
+        if not rows.true_count:
             return None
     return rows

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.errors import Mistake, shown, suggest
+from streamrun.errors import Mistake, mistake_at, shown, suggest
 from streamrun.formats.readers.headers import flattened, folded
-from streamrun.formats.readers.text_blocks import BLOCK, LONGEST_ROW, Encoding, blocks, mistake_at, unix_blocks
+from streamrun.formats.readers.text_blocks import BLOCK, LONGEST_ROW, Encoding, blocks, unix_blocks
 
 __all__ = ["Json", "Jsonl"]
 
@@ -56,15 +56,17 @@ class Jsonl:
     def place(self, file: Path, row: int, wanted: Sequence[str]) -> str:
         if self.rows_key:
             return f"{shown(file)} (row {row})"
-        return f"{shown(file)}:{next(itertools.islice(self._values(file), row, None))[0]}"
+        line, _ = next(itertools.islice(self._values(file), row, None))
+        return f"{shown(file)}:{line}"
 
     def _refuse_wrapper(self, file: Path, table: pa.Table, wanted: Sequence[str]) -> None:
-        """Only a whole document can be an object around the rows."""
+        """Checks that a single row is no object around the real rows. Only `Json` has such files."""
 
     def _values(self, file: Path) -> Iterator[tuple[int | None, Any]]:
         return _Scanner(file, self.encoding).values()
 
     def _schema_by_arrow(self, file: Path) -> pa.Schema | None:
+        """The types of the whole file, or None if it is not one that Arrow's parser reads right."""
         schema = pa.schema([])
         try:
             for block in blocks(file, self.encoding):
@@ -82,10 +84,13 @@ class Jsonl:
         return schema
 
     def _tables(self, file: Path) -> Iterator[pa.Table]:
+        """The rows by Python's parser."""
         survey = _Survey(file)
         for rows in self._rows(file):
             survey.add(rows)
-        for rows in self._rows(file) if survey.fields else ():
+        if not survey.fields:
+            return
+        for rows in self._rows(file):
             try:
                 yield pa.Table.from_struct_array(pa.array(survey.conformed(rows), survey.type))
             except UnicodeError:
@@ -127,7 +132,7 @@ class Json(Jsonl):
         self.rows_key = rows_key
 
     def _refuse_wrapper(self, file: Path, table: pa.Table, wanted: Sequence[str]) -> None:
-        if not wanted or {*map(folded, wanted)} & {*map(folded, flattened(table).column_names)}:
+        if not wanted or set(map(folded, wanted)) & set(map(folded, flattened(table).column_names)):
             return
         if all(pa.types.is_struct(kind) for kind in table.schema.types):
             raise mistake_at(file, None, 'is one object, not an array of rows. In pandas, use orient="records".')
@@ -145,7 +150,8 @@ class Json(Jsonl):
             keys = [key for key in document if isinstance(document[key], list)] if isinstance(document, dict) else []
             if self.rows_key not in keys:
                 raise mistake_at(file, line, f"has no array under '{self.rows_key}'.{suggest(self.rows_key, keys)}")
-            yield from ((None, row) for row in document[self.rows_key])
+            for row in document[self.rows_key]:
+                yield None, row
 
 
 class _Scanner:
@@ -167,7 +173,8 @@ class _Scanner:
             yield self.line, self._value()
             if self.peek() not in (",", "]"):
                 raise mistake_at(self.file, self.line, "this is not JSON: a ',' or ']' should come here.")
-            self.at += self.peek() == ","
+            if self.peek() == ",":
+                self.at += 1
         self.at += 1
         if self.peek():
             message = "more follows the array. If each line is a row, set 'format: jsonl'."
@@ -200,16 +207,19 @@ class _Scanner:
         self.at = to
 
     def _extend(self) -> bool:
+        """Reads more of the file, and says whether there was any."""
         rest = self.text[self.at :]
         if len(rest) > LONGEST_ROW:
             raise mistake_at(self.file, self.line, f"this value has more than {LONGEST_ROW:,} characters.")
         # Doubling keeps a long value from being parsed once for each block.
-        if more := [block for _, block in itertools.islice(self.blocks, 1 + len(rest) // BLOCK)]:
+        more = [block for _, block in itertools.islice(self.blocks, 1 + len(rest) // BLOCK)]
+        if more:
             self.text, self.at = "".join([rest, *more]), 0
         return bool(more)
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(result := dict(pairs)) < len(pairs):
+        result = dict(pairs)
+        if len(result) < len(pairs):
             twice = next(key for (key, _), first in itertools.zip_longest(pairs, result) if key != first)
             raise mistake_at(self.file, self.line, f"an object has the key '{twice}' twice.")
         return result
@@ -254,15 +264,23 @@ class _Survey:
             return pa.null()
         if self.kinds in ({float}, {int, float}):
             return pa.float64()
-        return pa.int64() if self.kinds == {int} else pa.bool_() if self.kinds == {bool} else pa.string()
+        if self.kinds == {int}:
+            return pa.int64()
+        if self.kinds == {bool}:
+            return pa.bool_()
+        return pa.string()
 
     def conformed(self, values: list[Any]) -> list[Any]:
         """The values in the form of `type`. Objects are changed in place."""
         if self.kinds == {list}:
-            return [value and self.fields[""].conformed(value) for value in values] if self._is_mixed else values
+            if not self._is_mixed:
+                return values
+            return [self.fields[""].conformed(value) if value else value for value in values]
         if self.kinds == {dict}:
             for key, field in self.fields.items():
-                holders = [value for value in values if value and key in value] if field._is_mixed else []
+                if not field._is_mixed:
+                    continue
+                holders = [value for value in values if value and key in value]
                 for holder, item in zip(holders, field.conformed([value[key] for value in holders]), strict=True):
                     holder[key] = item
             return values
@@ -290,7 +308,8 @@ def _is_intricate(block: str) -> bool:
     """Whether it may hold what Arrow's parser does not survive: deep nesting, or a row that is not an object."""
     codes = np.frombuffer(block.encode(), np.uint8) | 0x20  # [ and ] become { and }
     brackets = codes[(codes == ord("{")) | (codes == ord("}"))]
-    return bool(np.where(brackets == ord("{"), 1, -1).cumsum().max() > DEEPEST) or bool(_NULL_ROW.search(block))
+    depths = np.where(brackets == ord("{"), 1, -1).cumsum()
+    return bool(depths.max() > DEEPEST or _NULL_ROW.search(block))
 
 
 def _is_sparse(block: str) -> bool:

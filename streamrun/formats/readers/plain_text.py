@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from streamrun.config.values import Count
 from streamrun.errors import shown
 from streamrun.formats.arrow import as_sequences
-from streamrun.formats.readers.text_blocks import Encoding, is_filled, lines_of, unix_blocks
+from streamrun.formats.readers.text_blocks import Encoding, is_filled, lines_of, numbered_lines, unix_blocks
 
 __all__ = ["Lines", "Windows"]
 
@@ -47,7 +47,8 @@ class Lines:
         for first, block in unix_blocks(file, self.encoding):
             lines = lines_of(block)
             numbers = np.arange(first, first + len(lines))
-            if not self.aligned and (filled := is_filled(lines)).false_count:
+            filled = is_filled(lines)
+            if filled.false_count and not self.aligned:
                 lines, numbers = lines.filter(filled), numbers[filled.to_numpy(zero_copy_only=False)]
             yield lines, numbers
 
@@ -83,8 +84,11 @@ class Windows:
         start = covered = 0  # within `items`: where the next window starts, and where the last one ended
         for _, block in unix_blocks(file, self.encoding):
             done = min(start, len(items))
-            items, start, covered = pa.concat_arrays([items[done:], self._items(block)]), start - done, covered - done
-            if len(starts := np.arange(start, len(items) - self.size, self.stride)):
+            items = pa.concat_arrays([items[done:], self._items(block)])
+            start -= done
+            covered -= done
+            starts = np.arange(start, len(items) - self.size, self.stride)
+            if len(starts):
                 yield from self._windows(file, items, starts, self.size)
                 start, covered = int(starts[-1]) + self.stride, int(starts[-1]) + self.size
         if max(start, covered) < len(items) - 1:
@@ -92,11 +96,10 @@ class Windows:
 
     def place(self, file: Path, row: int, wanted: Sequence[str]) -> str:
         item = row * self.stride
-        for first, block in unix_blocks(file, self.encoding):
-            for number, line in enumerate(block.removesuffix("\n").split("\n"), first):
-                item -= len(line) + 1 if self.unit == "characters" else len(line.split())
-                if item < 0:
-                    return f"{shown(file)}:{number}"
+        for number, line in numbered_lines(file, self.encoding):
+            item -= len(line) + 1 if self.unit == "characters" else len(line.split())
+            if item < 0:
+                return f"{shown(file)}:{number}"
         return shown(file)
 
     def _items(self, block: str) -> pa.Array:
@@ -104,14 +107,17 @@ class Windows:
             words = pc.utf8_split_whitespace(pa.array([block])).flatten()
             return words.filter(pc.not_equal(words, ""))
         content = block.encode()
+        # Every byte of UTF-8 that does not continue a character starts one.
         starts = np.flatnonzero(np.frombuffer(content + b"\0", np.uint8) & 0xC0 != 0x80).astype(np.int32)
         return pa.StringArray.from_buffers(len(block), pa.py_buffer(starts), pa.py_buffer(content))
 
     def _windows(self, file: Path, items: pa.Array, starts: np.ndarray, size: int) -> Iterator[pa.RecordBatch]:
         rows = max(1, _BATCH_ITEMS // size)
         for some in np.split(starts, range(rows, len(starts), rows)):
-            places, lengths = (some[:, None] + np.arange(size)).reshape(-1), np.full(len(some), size)
-            text, following = (as_sequences(items.take(places + shift), lengths) for shift in (0, 1))
+            places = (some[:, None] + np.arange(size)).reshape(-1)
+            lengths = np.full(len(some), size)
+            text = as_sequences(items.take(places), lengths)
+            following = as_sequences(items.take(places + 1), lengths)
             yield pa.record_batch({"text": text, "next": following, "file": _name(file, len(some))})
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import AfterValidator
 
-from streamrun.errors import Mistake, Problem, shown
+from streamrun.errors import mistake_at
 from streamrun.files.paths import open_bytes
 
 BLOCK = 2**22  # characters
@@ -36,10 +36,6 @@ def _known_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
-def mistake_at(file: Path, line: int | None, message: str) -> Mistake:
-    return Mistake(Problem(message, f"{shown(file)}:{line}" if line else shown(file)))
-
-
 def refuse_other_formats(file: Path, expected: str) -> None:
     """Says what the file is, if its first bytes tell and that is not the `expected` format."""
     with open_bytes(file) as stream:
@@ -55,10 +51,11 @@ def blocks(file: Path, encoding: str) -> Iterator[str]:
     with io.TextIOWrapper(open_bytes(file), encoding, newline="\n") as text:
         try:
             block = text.read(BLOCK).removeprefix("\ufeff")
-            if "\0" in block[:16]:
+            if "\0" in block[:16]:  # UTF-16, most likely
                 raise UnicodeError
             while block:
-                if len(rest := text.readline(LONGEST_ROW)) == LONGEST_ROW:
+                rest = text.readline(LONGEST_ROW)
+                if len(rest) == LONGEST_ROW:
                     raise mistake_at(file, None, f"has a line of more than {LONGEST_ROW:,} characters.")
                 yield block + rest
                 block = text.read(BLOCK)
@@ -76,6 +73,12 @@ def unix_blocks(file: Path, encoding: str) -> Iterator[tuple[int, str]]:
             block = block.replace("\r\n", "\n") if line > 1 or "\n" in block else block.replace("\r", "\n")
         yield line, block
         line += block.count("\n")
+
+
+def numbered_lines(file: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Each line without its line end, and its number."""
+    for first, block in unix_blocks(file, encoding):
+        yield from enumerate(block.removesuffix("\n").split("\n"), first)
 
 
 def lines_of(block: str) -> pa.Array:

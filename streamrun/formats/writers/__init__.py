@@ -6,7 +6,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from streamrun.errors import Mistake
+from streamrun.errors import Mistake, counted
 from streamrun.files.atomic import replacing
 from streamrun.formats.writers.binary import write_npz, write_parquet
 from streamrun.formats.writers.text import Dialect, write_csv, write_json_lines
@@ -37,13 +37,15 @@ def write_stream(
     """There must be a batch, even if it has no rows."""
     if kind in ("csv", "tsv"):
         dialect = dialect._replace(separator=dialect.separator or ("\t" if kind == "tsv" else ","))
-        if guarded := write_csv(stream, _blocks(batches), dialect):
+        guarded = write_csv(stream, _blocks(batches), dialect)
+        if guarded:
             say(
-                f"{guarded:,} cell{'s' * (guarded > 1)} that a spreadsheet would run as a formula got a leading '. "
+                f"{counted(guarded, 'cell')} that a spreadsheet would run as a formula got a leading '. "
                 "To write them exactly, set guard_formulas: false or pass --exact."
             )
     else:
-        {"jsonl": write_json_lines, "parquet": write_parquet, "npz": write_npz}[kind](stream, _blocks(batches))
+        write = {"jsonl": write_json_lines, "parquet": write_parquet, "npz": write_npz}[kind]
+        write(stream, _blocks(batches))
 
 
 def _blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -51,7 +53,8 @@ def _blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     size = 0
     for batch in batches:
         held.append(batch)
-        if (size := size + batch.nbytes) >= _BLOCK_BYTES:
+        size += batch.nbytes
+        if size >= _BLOCK_BYTES:
             yield pa.concat_batches(held)
             held, size = [], 0
     if held:

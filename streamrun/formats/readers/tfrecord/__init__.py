@@ -52,8 +52,10 @@ class TFRecord:
         for places, features in decoded:
             if not forms:
                 raise places.mistake(0, "the records hold no feature.")
-            batch = pa.record_batch({name: column(name, f, features.get(name), places) for name, f in forms.items()})
-            if self.most_rows and self.extra_records != "keep" and (left := self.most_rows - places.first) < len(batch):
+            columns = {name: column(name, form, features.get(name), places) for name, form in forms.items()}
+            batch = pa.record_batch(columns)
+            if self.most_rows and self.extra_records != "keep" and places.first + len(batch) > self.most_rows:
+                left = self.most_rows - places.first
                 if self.extra_records == "error":
                     message = f"the file goes on past the schema's numRows, which is {self.most_rows:,}."
                     raise places.mistake(left, f"{message} Correct that, or set 'extra_records' to keep or drop.")
@@ -67,10 +69,15 @@ class TFRecord:
             features, names = features_of(block, self.forms if self.schema else None)
             seen.update(names)
             yield block.places, features
-        # A declared feature may be absent, as labels are from new rows. It may not be misspelt.
-        for name in sorted(self.forms.keys() - seen) if seen else ():
-            undeclared = sorted(seen - self.forms.keys())
-            if nearest(name, undeclared) or (self.schema and not seen & self.forms.keys()):
+        if seen:
+            self._refuse_misspelt(seen, file)
+
+    def _refuse_misspelt(self, seen: set[str], file: Path) -> None:
+        """A declared feature may be absent, as labels are from new rows. It may not be misspelt."""
+        undeclared = sorted(seen - self.forms.keys())
+        has_wrong_schema = self.schema and seen.isdisjoint(self.forms)
+        for name in sorted(self.forms.keys() - seen):
+            if has_wrong_schema or nearest(name, undeclared):
                 raise Mistake(Problem(f"no record has the feature '{name}'.{suggest(name, undeclared)}", shown(file)))
 
     def _infer(self, decoded: Iterable[Decoded]) -> tuple[dict[str, Form], list[Decoded] | None]:
@@ -79,7 +86,8 @@ class TFRecord:
         kept: list[Decoded] | None = []
         for places, features in decoded:
             for name, feature in features.items():
-                if (survey := surveys.setdefault(name, Survey(feature.kind))).kind != feature.kind:
+                survey = surveys.setdefault(name, Survey(feature.kind))
+                if survey.kind != feature.kind:
                     raise places.mistake(feature.records[0], changed_kind(name, survey.kind))
                 survey.add(feature)
             if kept is not None and places.offsets[-1] <= KEPT_BYTES:
@@ -90,4 +98,6 @@ class TFRecord:
         for name, survey in surveys.items():
             if name not in forms or forms[name].shape is None:
                 forms[name] = survey.form(forms.get(name))
-        return forms if self.schema else dict(sorted(forms.items())), kept
+        if not self.schema:
+            forms = dict(sorted(forms.items()))
+        return forms, kept

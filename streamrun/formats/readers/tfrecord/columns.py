@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamrun.errors import Mistake, Problem, shown, suggest
+from streamrun.errors import Mistake, Problem, reason_of, shown, suggest
 from streamrun.formats.arrow import as_sequences
 from streamrun.formats.readers.tfrecord.examples import Feature
 from streamrun.formats.readers.tfrecord.frames import Places
@@ -23,6 +23,8 @@ _MAX_ELEMENTS = 2**28  # of a block's column, once gaps and padding are filled i
 
 
 class Form(NamedTuple):
+    """The type and shape of a feature's column."""
+
     type: str
     shape: tuple[int, ...] | None  # -1 is an axis of any length. None is a vector, as long as the records make it.
 
@@ -46,14 +48,21 @@ class Survey:
     def form(self, declared: Form | None) -> Form:
         if declared is None and self.kind == "bytes" and self.sizes != {1}:
             return Form("string" if self.is_text else "bytes", () if self.counts <= {0, 1} else (-1,))
-        name = declared.type if declared else "uint8" if self.kind == "bytes" else self.kind
+        if declared:
+            name = declared.type
+        elif self.kind == "bytes":
+            name = "uint8"
+        else:
+            name = self.kind
         lengths = self.sizes if self.kind == "bytes" and name in _INTEGERS else self.counts
-        return Form(name, (max(lengths) if len(lengths) == 1 and max(lengths) else -1,))
+        is_fixed = len(lengths) == 1 and max(lengths) > 0
+        return Form(name, (max(lengths),) if is_fixed else (-1,))
 
 
 def written_form(name: str, text: str) -> Form:
-    """From `int64` or `float32[-1, 4]`."""
-    if not (match := re.fullmatch(r"(\w+) ?(?:\[((?: *-?\d{1,9} *,)* *-?\d{1,9} *)\])?", text)):
+    """The form that `int64` or `float32[-1, 4]` stands for."""
+    match = re.fullmatch(r"(\w+) ?(?:\[((?: *-?\d{1,9} *,)* *-?\d{1,9} *)\])?", text)
+    if not match:
         raise Mistake(f"feature '{name}' should be a type such as int64, or float32[-1, 4] with a shape, not '{text}'.")
     return _checked(name, match[1], [int(size) for size in match[2].split(",")] if match[2] else [])
 
@@ -67,20 +76,23 @@ def read_schema(file: Path) -> tuple[dict[str, Form], int | None]:
             columns = {str(entry["name"]): entry for entry in columns}
         if not (columns and isinstance(columns, dict) and all(isinstance(entry, dict) for entry in columns.values())):
             raise Mistake("a schema needs 'columns', with a type and a rank for each.")
-        if not isinstance(rows := schema.get("numRows", 0), int):
+        rows = schema.get("numRows", 0)
+        if not isinstance(rows, int):
             raise Mistake("'numRows' should be a whole number.")
-        return {name: _schema_form(name, entry) for name, entry in columns.items()}, rows if rows > 0 else None
+        forms = {name: _schema_form(name, entry) for name, entry in columns.items()}
+        return forms, (rows if rows > 0 else None)
     except json.JSONDecodeError as error:
         raise Mistake(Problem(f"this is not JSON: {error.msg}.", f"{shown(file)}:{error.lineno}")) from None
     except (OSError, ValueError, RecursionError) as error:
-        raise Mistake(f"cannot read the schema {file}: {getattr(error, 'strerror', None) or error}.") from None
+        raise Mistake(f"cannot read the schema {file}: {reason_of(error)}.") from None
     except Mistake as mistake:
         raise Mistake(Problem(str(mistake), shown(file))) from None
 
 
 def column(name: str, form: Form, feature: Feature | None, places: Places) -> pa.Array:
     """A block's cells: null where a record lacks the feature."""
-    shape, rows = (-1,) if form.shape is None else form.shape, len(places.offsets) - 1
+    shape = (-1,) if form.shape is None else form.shape
+    rows = len(places.offsets) - 1
     size = abs(math.prod(shape))
     if size * rows > _MAX_ELEMENTS:
         raise places.mistake(0, f"the shape {list(shape)} of feature '{name}' is far too large for these records.")
@@ -92,7 +104,9 @@ def column(name: str, form: Form, feature: Feature | None, places: Places) -> pa
     elif feature.kind == "bytes" and form.type in _INTEGERS:
         feature = _as_octets(feature, form)
     counts, open_ended = feature.counts, -1 in shape
-    for index in np.flatnonzero(counts % size if open_ended else (counts != size) & (counts > 0))[:1]:
+    misfits = counts % size != 0 if open_ended else (counts != size) & (counts > 0)
+    if misfits.any():
+        index = int(misfits.argmax())
         message = f"feature '{name}' has {counts[index]:,} values, which do not make the shape {list(shape)}."
         raise places.mistake(feature.records[index], message)
     try:
@@ -108,15 +122,17 @@ def column(name: str, form: Form, feature: Feature | None, places: Places) -> pa
             array = pa.FixedSizeListArray.from_arrays(array, shape[axis])
     if len(array) == rows:
         return array
-    index = np.full(rows, -1)
-    index[feature.records if open_ended else feature.records[counts > 0]] = np.arange(len(array))
-    return array.take(pa.array(index, mask=index < 0))
+    present = feature.records if open_ended else feature.records[counts > 0]
+    sources = np.full(rows, -1)
+    sources[present] = np.arange(len(array))
+    return array.take(pa.array(sources, mask=sources < 0))
 
 
 def _schema_form(name: str, entry: dict[str, Any]) -> Form:
     keys = ("name", "type", "rank", "shape", "t_impl")
-    for key in entry.keys() - keys:
-        raise Mistake(f"column '{name}' has an unknown attribute '{key}'.{suggest(key, keys)}")
+    for key in entry:
+        if key not in keys:
+            raise Mistake(f"column '{name}' has an unknown attribute '{key}'.{suggest(key, keys)}")
     shape, rank = entry.get("shape"), entry.get("rank")
     if shape is None and rank not in (0, 1, None):
         raise Mistake(f"column '{name}' has rank {rank}, and needs a shape.")
@@ -137,7 +153,7 @@ def _checked(name: str, kind: str, shape: Any) -> Form:
 def _as_octets(feature: Feature, form: Form) -> Feature:
     """As in MindSpore, spaces fill each string: to a row of the shape [-1, ...], or else to its record's longest."""
     lengths = pc.binary_length(feature.values).to_numpy()
-    if form.shape and form.shape[0] == -1 and form.shape[1:]:
+    if form.shape and len(form.shape) > 1 and form.shape[0] == -1:
         filled = np.maximum(lengths, math.prod(form.shape[1:]))
     else:
         filled = _longest(feature).repeat(feature.counts)
@@ -162,6 +178,7 @@ def _is_text(values: pa.Array) -> bool:
 
 
 def _first_unfit(values: pa.Array, kind: pa.DataType) -> int:
+    """The first value that cannot be cast to a type, by bisection."""
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2

@@ -14,8 +14,9 @@ MAX_FEATURES = 10_000
 _FIRST, _SECOND, _THIRD, _ONE_INTEGER, _ONE_FLOAT = 0x0A, 0x12, 0x1A, 0x08, 0x0D
 _KINDS = {_FIRST: "bytes", _SECOND: "float32", _THIRD: "int64"}
 _ITEM_TAGS = {"bytes": (_FIRST,), "float32": (_FIRST, _ONE_FLOAT), "int64": (_FIRST, _ONE_INTEGER)}
-_LOW_BYTES = np.array([*(256**count - 1 for count in range(8)), -1, -1, -1])
-_GAPS = [(1, 0x7F007F007F007F00), (2, 0x3FFF00003FFF0000), (4, 0x0FFFFFFF00000000)]
+_LOW_BYTES = np.array([*(256**count - 1 for count in range(8)), -1, -1, -1])  # a mask for a varint of each width
+_GAPS = [(1, 0x7F007F007F007F00), (2, 0x3FFF00003FFF0000), (4, 0x0FFFFFFF00000000)]  # a shift, and the bits it moves
+_NOT_AN_EXAMPLE = "the record is not a tf.Example."
 _WORTH_A_VECTOR = 24  # with fewer messages, a plain loop is faster
 
 
@@ -41,7 +42,7 @@ class _Fields(NamedTuple):
 
 
 class _Malformed(Exception):
-    def __init__(self, position: int, message: str = "the record is not a tf.Example.") -> None:
+    def __init__(self, position: int, message: str = _NOT_AN_EXAMPLE) -> None:
         super().__init__(message)
         self.position = position
 
@@ -59,6 +60,7 @@ class _Decoder:
         self.content, self.octets = content, np.frombuffer(content, np.uint8)
 
     def features(self, block: Block, chosen: Container[str] | None) -> tuple[dict[str, Feature], list[str]]:
+        # Each split goes one level down: Example, Features, a map entry, Feature, and then a list of one kind.
         maps = self._split(block, _FIRST, _SECOND)
         _refuse(maps.tags == _SECOND, maps.starts, "the record is a tf.SequenceExample, and only tf.Example is read.")
         entries = self._split(maps, _FIRST)
@@ -73,7 +75,8 @@ class _Decoder:
         if len(coded.dictionary) > MAX_FEATURES:
             raise _Malformed(0, f"from here on, the records have more than {MAX_FEATURES:,} different features.")
         names = [name.decode(errors="backslashreplace") for name in coded.dictionary.to_pylist()]
-        codes, records = coded.indices.to_numpy().astype(np.uint16)[entry], maps.owners[entries.owners][entry]
+        codes = coded.indices.to_numpy().astype(np.uint16)[entry]
+        records = maps.owners[entries.owners][entry]
         groups = np.split(np.argsort(codes, kind="stable"), np.bincount(codes, minlength=len(names)).cumsum())
         found = {
             name: self._feature(name, lists.at(group), records[group])
@@ -100,11 +103,13 @@ class _Decoder:
         return Feature(kind, records, np.bincount(items.owners, sizes, len(records)).astype(np.int64), values)
 
     def _split(self, messages: Block | _Fields, *allowed: int) -> _Fields:
+        """The fields of many messages, whose tags must be among the `allowed`."""
         owners = np.flatnonzero(messages.starts < messages.ends)
         at, limits = messages.starts[owners], messages.ends[owners]
         found = []
         while len(at) >= _WORTH_A_VECTOR:
-            found.append(fields := self._fields_at(owners, at, limits, allowed))
+            fields = self._fields_at(owners, at, limits, allowed)
+            found.append(fields)
             going = np.flatnonzero(fields.ends < limits)
             owners, at, limits = owners[going], fields.ends[going], limits[going]
         if len(at) or not found:
@@ -118,6 +123,7 @@ class _Decoder:
         return fields.at(np.argsort(fields.starts, kind="stable"))
 
     def _fields_at(self, owners: np.ndarray, at: np.ndarray, limits: np.ndarray, allowed: tuple[int, ...]) -> _Fields:
+        """The field that begins at each position: a tag, then a varint that is its length, then its bytes."""
         tags, after = self.octets[at], at + 1
         _refuse(np.all([tags != tag for tag in allowed], axis=0), at)
         lengths, starts = self.octets[after].astype(np.int64), at + 2
@@ -131,7 +137,8 @@ class _Decoder:
             starts[longer] += 1
             longer = longer[octets > 127]
         ends = starts + lengths
-        if (unpacked := tags & 7 != 2).any():  # a lone number, with no length before it
+        unpacked = (tags & 7) != 2  # a lone number, with no length before it
+        if unpacked.any():
             ends = np.where(unpacked, np.where(tags == _ONE_FLOAT, after + 4, starts), ends)
             starts = np.where(unpacked, after, starts)
         _refuse((ends > limits) | (ends < starts), at)
@@ -142,17 +149,23 @@ class _Decoder:
         content, found = self.content, []
         while at < limit:
             found.append(at)
-            tag, number, shift = content[at], 0, 0
+            tag = content[at]
             if tag == _ONE_FLOAT:
                 at += 5
                 continue
-            while (at := at + 1) < limit and shift < 70:
-                number, shift = number | (content[at] & 127) << shift, shift + 7
+            number = 0
+            for shift in range(0, 70, 7):
+                at += 1
+                if at >= limit:
+                    raise _Malformed(found[-1])
+                number |= (content[at] & 127) << shift
                 if content[at] < 128:
                     break
             else:
                 raise _Malformed(found[-1])
-            at += 1 + number * (tag != _ONE_INTEGER)
+            at += 1
+            if tag != _ONE_INTEGER:  # so the number was a length
+                at += number
         return found
 
     def _strings(self, fields: _Fields) -> pa.Array:
@@ -170,9 +183,12 @@ def changed_kind(name: str, earlier: str) -> str:
 def _integers(octets: np.ndarray, edges: np.ndarray, positions: np.ndarray) -> tuple[pa.Array, np.ndarray]:
     """Decodes varints, and counts those up to each of the `edges`."""
     starts = np.flatnonzero(np.append(True, octets < 128))
-    widths, padded = np.diff(starts), np.append(octets & 127, np.zeros(8, np.uint8))
-    counts, starts = np.diff(np.searchsorted(starts, edges), prepend=0), starts[:-1]
-    if (widest := widths.max(initial=1)) > 10:
+    widths = np.diff(starts)
+    counts = np.diff(np.searchsorted(starts, edges), prepend=0)
+    starts = starts[:-1]
+    padded = np.append(octets & 127, np.zeros(8, np.uint8))
+    widest = widths.max(initial=1)
+    if widest > 10:
         raise _Malformed(positions[np.searchsorted(edges, starts[widths.argmax()], side="right")])
     # One load gets a number's first eight bytes. Their gaps are then closed in pairs, fours and eights.
     values = np.ndarray(len(octets), "<i8", padded, strides=(1,))[starts]
@@ -187,6 +203,6 @@ def _integers(octets: np.ndarray, edges: np.ndarray, positions: np.ndarray) -> t
     return pa.array(values), counts
 
 
-def _refuse(wrong: np.ndarray, positions: np.ndarray, *message: str) -> None:
+def _refuse(wrong: np.ndarray, positions: np.ndarray, message: str = _NOT_AN_EXAMPLE) -> None:
     if wrong.any():
-        raise _Malformed(positions[wrong.argmax()], *message)
+        raise _Malformed(positions[wrong.argmax()], message)

@@ -46,11 +46,15 @@ def blocks(file: Path) -> Iterator[Block]:
         size = BLOCK_BYTES
         while piece := stream.read(size):
             pieces.append(piece)
-            if (missing := missing - len(piece)) > 0:
+            missing -= len(piece)
+            if missing > 0:
                 continue
             block, used, missing = _whole_records(b"".join(pieces), file, first, offset)
-            pieces, offset, first = [block.content[used:]], offset + used, first + len(block.starts)
-            size = 4 * BLOCK_BYTES if len(block.starts) < FEW_RECORDS else size
+            pieces = [block.content[used:]]
+            offset += used
+            first += len(block.starts)
+            if len(block.starts) < FEW_RECORDS:
+                size = 4 * BLOCK_BYTES
             if used:
                 yield block
         if pieces[0]:
@@ -69,23 +73,32 @@ def _open(file: Path) -> IO[bytes]:
 def _whole_records(content: bytes, file: Path, first: int, offset: int) -> tuple[Block, int, int]:
     """The records that `content` holds whole, the bytes that they take, and how many more the next one needs."""
     spans: dict[bytes, int] = {}  # by header, so that the checksum of a length is computed once
-    edges, sums, checksum = [0], [], google_crc32c.value
-    at, size, missing, fault = 0, len(content), 0, ""
+    edges, sums = [0], []
+    at, size = 0, len(content)
+    missing = 0
+    fault = ""
     while at + _HEADER <= size:
-        if (span := spans.get(header := content[at : at + _HEADER])) is None:
-            if (length := _length(header)) is None or length > MAX_RECORD_BYTES:
+        header = content[at : at + _HEADER]
+        span = spans.get(header)
+        if span is None:
+            length = _length(header)
+            if length is None or length > MAX_RECORD_BYTES:
                 fault = "the checksum of its length is wrong" if length is None else f"it claims {length:,} bytes"
                 break
             span = spans[header] = _HEADER + length + _FOOTER
-        if (missing := at + span - size) > 0:
+        end = at + span
+        if end > size:
+            missing = end - size
             break
-        sums.append(checksum(content[at + _HEADER : at + span - _FOOTER]))
-        edges.append(at := at + span)
+        sums.append(google_crc32c.value(content[at + _HEADER : end - _FOOTER]))
+        edges.append(end)
+        at = end
     bounds = np.array(edges)
     block = Block(content, bounds[:-1] + _HEADER, bounds[1:] - _FOOTER, Places(file, first, bounds + offset))
     stored = np.frombuffer(content, np.uint8)[block.ends[:, None] + np.arange(_FOOTER)].view("<u4")[:, 0]
-    for record in np.flatnonzero(stored != _masked(np.array(sums, np.int64)))[:1]:
-        raise block.places.mistake(record, "the record is damaged: the checksum of its data is wrong.")
+    damaged = stored != _masked(np.array(sums, np.int64))
+    if damaged.any():
+        raise block.places.mistake(int(damaged.argmax()), "the record is damaged: the checksum of its data is wrong.")
     if fault:
         what = "the record is damaged" if offset + at else "this is not a TFRecord file, or it is damaged"
         raise block.places.mistake(len(sums), f"{what}: {fault}.")
@@ -93,6 +106,7 @@ def _whole_records(content: bytes, file: Path, first: int, offset: int) -> tuple
 
 
 def _length(header: bytes) -> int | None:
+    """The length that a header states, or None if its checksum is wrong."""
     is_right = _masked(google_crc32c.value(header[:8])) == int.from_bytes(header[8:], "little")
     return int.from_bytes(header[:8], "little") if is_right else None
 
