@@ -1,6 +1,7 @@
 """Which rows each training batch holds: a pure function of the seed and the epoch."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -45,6 +46,11 @@ class Epoch:
 
 
 class BatchSampler:
+    """Plans any epoch from scratch, so that a resumed run and every rank get the same batches.
+
+    `Mixing` says how many rows of each data set a batch holds, and a `RowSampler` for each says which.
+    """
+
     def __init__(
         self,
         rows: Mapping[str, Rows],
@@ -54,8 +60,9 @@ class BatchSampler:
     ) -> None:
         """`rows` holds the training rows of every data set, in the config's order."""
         self.names, self.settings, self.seed = list(rows), settings, seed
+        attributes = attributes or {}
         self.samplers = [
-            RowSampler(name, part.size, (attributes or {}).get(name, RowAttributes()), settings.shuffle, seed)
+            RowSampler(name, part.size, attributes.get(name, RowAttributes()), settings.shuffle, seed)
             for name, part in rows.items()
         ]
         sizes = [sampler.size for sampler in self.samplers]
@@ -85,16 +92,21 @@ class BatchSampler:
         bounds = self._bounds(moments)
         within = np.stack([sampler.within(bounds) for sampler in self.samplers], 1)
         windows = self._windows(epoch, within) if self.settings.similar_lengths else []
-        several = len(self.names) > 1
-        positions = np.empty(counts.sum() * several, np.int64)
-        indices = np.arange(len(self.names), dtype=np.min_scalar_type(len(self.names)))
-        owners = np.repeat(np.tile(indices, len(counts)), counts.reshape(-1)) if several else None
-        for index, sampler in enumerate(self.samplers):
+
+        def rows_of(index: int) -> np.ndarray:
             rows = self._rows(index, epoch, counts[:, index], within[:, index])
-            if sampler.attributes.lengths is not None:
-                group_by_length(rows, sampler.attributes.lengths, counts[:, index], windows)
-            if not several:
-                return Epoch(counts, rows)
+            lengths = self.samplers[index].attributes.lengths
+            if lengths is not None:
+                group_by_length(rows, lengths, counts[:, index], windows)
+            return rows
+
+        if len(self.names) == 1:
+            return Epoch(counts, rows_of(0))
+        indices = np.arange(len(self.names), dtype=np.min_scalar_type(len(self.names)))
+        owners = np.repeat(np.tile(indices, len(counts)), counts.reshape(-1))  # the data set of each position
+        positions = np.empty(len(owners), np.int64)
+        for index in range(len(self.names)):
+            rows = rows_of(index)
             rows += self.starts[index]
             positions[owners == index] = rows
         return Epoch(counts, positions)
@@ -104,14 +116,16 @@ class BatchSampler:
         mixing, notes = self.mixing, []
         if mixing.shares_out and len(self.names) > 1:
             quotas = ", ".join(f"{quota} of '{name}'" for name, quota in zip(self.names, mixing.quotas, strict=True))
-            notes.append(f"{'In the end, a' if mixing.mix.ramps() else 'A'} batch holds rows: {quotas}.")
+            batch = "In the end, a batch" if mixing.mix.ramps() else "A batch"
+            notes.append(f"{batch} holds rows: {quotas}.")
         drawn = mixing.counts(0, self._moments(0)).sum(0)
         for sampler, rows in zip(self.samplers, drawn, strict=True):
             if not self._whole_passes and rows != sampler.size:
                 epoch = "The first epoch" if mixing.mix.ramps() else "An epoch"
                 passes = f"{rows / sampler.size:.2f} times ({rows:,} rows of {sampler.size:,})"
                 notes.append(f"{epoch} goes through '{sampler.name}' {passes}.")
-            if beyond := sampler.size - sampler.within(self._bounds(THE_END))[0]:
+            beyond = sampler.size - sampler.within(self._bounds(THE_END))[0]
+            if beyond:
                 notes.append(f"The curriculum ends with {beyond:,} of the rows of '{sampler.name}' beyond its bound.")
         return notes
 
@@ -130,22 +144,29 @@ class BatchSampler:
         return self._whole_passes or (self.settings.shuffle and needed >= size)
 
     def _used_before(self, epoch: int) -> np.ndarray:
+        """For each data set, how many of the tickets that run on across epochs the earlier epochs have used."""
         mix = self.settings.mix
-        alike = mix.mode == "together" and not mix.ramps()
-        while len(self._carried) <= (min(epoch, 1) if alike else epoch):
-            last = len(self._carried) - 1
-            needed = self.mixing.counts(last, self._moments(last)).sum(0)
-            afresh = [self._starts_afresh(n, sampler.size) for n, sampler in zip(needed, self.samplers, strict=True)]
-            self._carried.append(self._carried[-1] + np.where(afresh, 0, needed))
-        return self._carried[-1] * epoch if alike else self._carried[epoch]
+        if mix.mode == "together" and not mix.ramps():  # every epoch uses as many as the first
+            return self._used_in(0) * epoch
+        while len(self._carried) <= epoch:
+            self._carried.append(self._carried[-1] + self._used_in(len(self._carried) - 1))
+        return self._carried[epoch]
+
+    def _used_in(self, epoch: int) -> np.ndarray:
+        needed = self.mixing.counts(epoch, self._moments(epoch)).sum(0)
+        afresh = [self._starts_afresh(rows, sampler.size) for rows, sampler in zip(needed, self.samplers, strict=True)]
+        return np.where(afresh, 0, needed)
 
     def _moments(self, epoch: int, step: int | None = None) -> Moments:
         batch, accumulate = np.arange(self.length), self.settings.accumulate
-        first = epoch * -(-self.length // accumulate) if step is None else step
-        return first + batch // accumulate, epoch + batch / self.length
+        if step is None:
+            step = epoch * math.ceil(self.length / accumulate)
+        return step + batch // accumulate, epoch + batch / self.length
 
     def _bounds(self, moments: Moments) -> np.ndarray:
-        if not (curriculum := self.settings.curriculum):
+        """The curriculum's bound on a row's difficulty at each batch."""
+        curriculum = self.settings.curriculum
+        if not curriculum:
             return along(np.inf, moments)
         return along(curriculum.bound, moments) * curriculum.sign
 
@@ -161,7 +182,9 @@ class BatchSampler:
         return np.split(order, np.flatnonzero(begins)[1:])
 
     def _fit_classes(self, index: int, sampler: RowSampler) -> None:
-        classes, each, quota = sampler.attributes.classes, sampler.attributes.rows_per_class, self.mixing.quotas[index]
+        """Checks `rows_per_class` against a data set, and sets the size of a pass over it."""
+        classes, each = sampler.attributes.classes, sampler.attributes.rows_per_class
+        quota = self.mixing.quotas[index]
         assert classes is not None and each
         found = int(classes.max()) + 1
         if quota % each:
@@ -169,7 +192,7 @@ class BatchSampler:
         if quota // each > found:
             message = f"needs {quota // each} classes to fill a batch, and '{sampler.name}' has {found}."
             raise _mistake("rows_per_class", f"{message} Raise it, or lower batch_size.")
-        self.mixing.sizes[index] = -(-max(sampler.size, found * each) // quota) * quota  # whole batches only
+        self.mixing.sizes[index] = math.ceil(max(sampler.size, found * each) / quota) * quota  # whole batches only
 
 
 def _mistake(key: str, message: str) -> Mistake:

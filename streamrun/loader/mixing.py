@@ -17,7 +17,9 @@ def along(value: float | Ramp, moments: Moments) -> np.ndarray:
     steps, epochs = moments
     if not isinstance(value, Ramp):
         return np.full(len(steps), value)
-    return np.interp(steps if value.steps else epochs, [0, value.steps or value.epochs or 1], [value.start, value.end])
+    if value.steps:
+        return np.interp(steps, [0, value.steps], [value.start, value.end])
+    return np.interp(epochs, [0, value.epochs or 1], [value.start, value.end])
 
 
 def apportion(shares: np.ndarray, total: int) -> np.ndarray:
@@ -32,6 +34,8 @@ def apportion(shares: np.ndarray, total: int) -> np.ndarray:
 
 
 class Mixing:
+    """A data set's quota is the number of its rows in a full batch that has any."""
+
     def __init__(self, names: Sequence[str], sizes: Sequence[int], settings: Training, seed: int) -> None:
         self.names, self.settings, self.seed, self.mix = names, settings, seed, settings.mix
         self.sizes = np.array(sizes)
@@ -52,7 +56,8 @@ class Mixing:
         pick = np.max if self.mix.epoch == "longest" else np.min
         needed = self._batches_needed()
         if self.mix.mode != "drawn":
-            return int(pick(needed[self.quotas > 0])) * (1 if together else len(self.names))
+            rounds = int(pick(needed[self.quotas > 0]))
+            return rounds if together else rounds * len(self.names)
         shares = self._shares(THE_END)[0]
         length = pick(needed[shares > 0] / shares[shares > 0]).round(6)
         return int(np.ceil(length) if self.mix.epoch == "longest" else length)
@@ -75,25 +80,32 @@ class Mixing:
         return np.diag(self.quotas)[chosen]
 
     def fills_a_batch(self, index: int) -> bool:
-        return len(self._own_batches(index)) > 0 if self.once else self._batches_needed()[index] > 0
+        if self.once:
+            return len(self._own_batches(index)) > 0
+        return self._batches_needed()[index] > 0
 
     def kept(self, index: int) -> int:
         """How many rows of each pass over a data set are used."""
-        drops = self.once and self.settings.drop_last and self.settings.remainder == "each_pass"
-        return int(self.sizes[index] - (self.sizes[index] % self.quotas[index] if drops else 0))
+        size = int(self.sizes[index])
+        if self.once and self.settings.drop_last and self.settings.remainder == "each_pass":
+            return size - size % int(self.quotas[index])
+        return size
 
     def _batches_needed(self) -> np.ndarray:
         rows, quotas = self.sizes * self.settings.repeat, np.maximum(1, self.quotas)
-        return rows // quotas if self.settings.drop_last else -(-rows // quotas)
+        return rows // quotas if self.settings.drop_last else (rows + quotas - 1) // quotas
 
     def _shares(self, moments: Moments) -> np.ndarray:
+        """Each data set's share at each of the moments."""
         given = self.mix.weights
         if isinstance(given, dict):
             weights = np.stack([along(given[name], moments) for name in self.names], 1)
         elif given == "equal":
             weights = np.ones((1, len(self.names)))
+        elif self.mix.mode == "drawn":
+            weights = np.maximum(1, self._batches_needed())[None]
         else:
-            weights = (np.maximum(1, self._batches_needed()) if self.mix.mode == "drawn" else self.sizes)[None]
+            weights = self.sizes[None]
         tempered = (weights / weights.max(1, keepdims=True)) ** (1 / along(self.mix.temperature, moments)[:, None])
         tempered = np.maximum(tempered, 1e-12 * (weights > 0))  # no temperature shuts a data set out
         return tempered / tempered.sum(1, keepdims=True)
@@ -103,20 +115,24 @@ class Mixing:
         settings, quota = self.settings, self.quotas[index]
         joined = settings.repeat if settings.remainder == "last_pass" else 1
         full, rest = divmod(self.sizes[index] * joined, quota)
-        sizes = np.concatenate([np.full(full, quota), np.full(int(rest > 0 and not settings.drop_last), rest)])
+        sizes = np.full(full, quota)
+        if rest and not settings.drop_last:
+            sizes = np.append(sizes, rest)
         return np.tile(sizes, settings.repeat // joined)
 
     def _each_once(self, length: int, random: np.random.Generator) -> np.ndarray:
+        """The counts of an epoch in which every data set goes through its rows once."""
         own = [self._own_batches(index) for index in range(len(self.names))]
         if self.mix.mode == "together":
             longest = max(map(len, own))
             return np.stack([np.pad(sizes, (0, longest - len(sizes)))[:length] for sizes in own], 1)
         # Each data set's batches get times, and come in the order of those.
-        times = [
-            random.exponential(1 / share, len(sizes)).cumsum() if self.mix.mode == "drawn" else np.arange(len(sizes))
-            for sizes, share in zip(own, self._shares(THE_END)[0], strict=True)
-        ]
-        counts = np.concatenate(
-            [np.outer(sizes, one) for sizes, one in zip(own, np.eye(len(own), dtype=int), strict=True)]
-        )
+        if self.mix.mode == "drawn":
+            shares = self._shares(THE_END)[0]
+            gaps = [random.exponential(1 / share, len(sizes)) for sizes, share in zip(own, shares, strict=True)]
+            times = [own_gaps.cumsum() for own_gaps in gaps]
+        else:
+            times = [np.arange(len(sizes)) for sizes in own]
+        one_hot = np.eye(len(own), dtype=int)
+        counts = np.concatenate([np.outer(sizes, one_hot[index]) for index, sizes in enumerate(own)])
         return counts[np.argsort(np.concatenate(times), kind="stable")[:length]]

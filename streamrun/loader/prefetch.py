@@ -16,14 +16,17 @@ READERS = 4  # a disk answers several requests at once
 
 
 class Prefetcher:
+    """Calls `touch` with the positions of coming rows on threads, so that their pages are in memory in time."""
+
     def __init__(self, touch: Callable[[np.ndarray], None], row_bytes: float) -> None:
-        self.touch, self.window = touch, max(1, int(WINDOW_BYTES / (row_bytes + mmap.PAGESIZE)))
+        self.touch = touch
+        self.window = max(1, int(WINDOW_BYTES / (row_bytes + mmap.PAGESIZE)))  # in rows
         self.pending: Sequence[Future[None]] = ()
         self._pool = ThreadPoolExecutor(READERS, "prefetch")
         self._began = self._asked = 0
 
     def ahead(self, positions: np.ndarray, done: int) -> None:
-        """Keeps one to two windows of `positions` past the first `done` asked for."""
+        """Keeps one to two windows of rows on their way, past the `done` rows of `positions` that have been fed."""
         goes_on = done > 0 and self._began <= done < self._asked
         if goes_on and done < self._asked - self.window:
             return
@@ -44,10 +47,12 @@ def touch_rows(stream: EncodedStream, index: np.ndarray) -> None:
 
 
 def touch(values: Tensor, first: np.ndarray, count: np.ndarray | int) -> None:
-    """Reads a byte from each page of so many rows from each `first`. NumPy lets the step run meanwhile."""
-    content, row_bytes = values.view(-1).view(torch.uint8).numpy(), values.nbytes // len(values)
+    """Reads a byte from each page of `count` rows from each `first` on. NumPy lets the step run meanwhile."""
+    content = values.view(-1).view(torch.uint8).numpy()
+    row_bytes = values.nbytes // len(values)
     start = first.astype(np.int64) * row_bytes
     last = np.minimum(start + np.maximum(count * row_bytes, 1), len(content)) - 1
     while len(start):
         content.take(np.minimum(start, last))
-        start, last = start[more := start < last] + mmap.PAGESIZE, last[more]
+        unfinished = start < last
+        start, last = start[unfinished] + mmap.PAGESIZE, last[unfinished]

@@ -1,5 +1,6 @@
 """Which of one data set's rows are drawn, and in what order."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,11 @@ class RowAttributes:
 
 
 class RowSampler:
-    """Draws tickets, which are passes over 0..size in some order, and turns tickets into rows."""
+    """Draws rows in two steps: first tickets, then the row that each ticket stands for.
+
+    Tickets are the numbers below `size`, and each pass holds every one once. A ticket is simply a row, unless weights
+    or a curriculum spread the tickets over the rows in another way.
+    """
 
     def __init__(self, name: str, size: int, attributes: RowAttributes, shuffle: bool, seed: int) -> None:
         self.name, self.size, self.attributes, self.shuffle, self.seed = name, size, attributes, shuffle, seed
@@ -38,8 +43,10 @@ class RowSampler:
 
     def passes(self, epoch: int, needed: int, kept: int) -> np.ndarray:
         """Tickets from passes that begin with this epoch. Only the first `kept` of each are used."""
-        tickets, passes = np.arange(self.size)[None], -(-needed // max(1, kept))
-        tickets = tickets if passes == 1 else tickets.repeat(passes, 0)
+        tickets = np.arange(self.size)[None]
+        passes = math.ceil(needed / max(1, kept))
+        if passes != 1:  # `repeat` would copy
+            tickets = tickets.repeat(passes, 0)
         if self.shuffle:
             generator(self.seed, "order", self.name, epoch).permuted(tickets, axis=1, out=tickets)
         return tickets[:, :kept].reshape(-1)[:needed]
@@ -50,8 +57,9 @@ class RowSampler:
             return (start + np.arange(needed)) % self.size
         number, offset = divmod(start, self.size)
         first = self._pass(number)[offset : offset + needed]
-        rest = self._pass(number + 1)[: needed - len(first)] if len(first) < needed else first[:0]
-        return np.concatenate([first, rest])
+        if len(first) == needed:
+            return first.copy()  # the caller may change it, and the pass is kept
+        return np.concatenate([first, self._pass(number + 1)[: needed - len(first)]])
 
     def within(self, bounds: np.ndarray) -> np.ndarray:
         """How many rows each bound keeps."""
@@ -67,9 +75,8 @@ class RowSampler:
             # Evenly spread points on the summed weights: a pass draws each row as often as expected, to within one.
             offset = 1 - generator(self.seed, "weights", self.name, epoch).random()
             if within is None and 8 * len(tickets) > self.size:  # a search for sorted points is far quicker
-                places = np.searchsorted(self.mass, (np.arange(self.size) + offset) / self.size * self.mass[-1])[
-                    tickets
-                ]
+                points = (np.arange(self.size) + offset) / self.size * self.mass[-1]
+                places = np.searchsorted(self.mass, points)[tickets]
             else:
                 reach = self.mass[-1 if within is None else within - 1]
                 places = np.searchsorted(self.mass, (tickets + offset) / self.size * reach)
@@ -79,14 +86,16 @@ class RowSampler:
         """Batches of distinct classes with `rows_per_class` rows each. Classes take turns, and so do their rows."""
         classes, each = self.attributes.classes, self.attributes.rows_per_class
         assert classes is not None and each
-        random, sizes, width = generator(self.seed, "classes", self.name, epoch), np.bincount(classes), quota // each
-        per_round = len(sizes) // width
-        rounds = random.permuted(np.tile(np.arange(len(sizes)), (-(-batches // per_round), 1)), axis=1)
+        random = generator(self.seed, "classes", self.name, epoch)
+        sizes = np.bincount(classes)
+        width = quota // each  # the classes in a batch
+        per_round = len(sizes) // width  # the batches that one order of all classes fills
+        rounds = random.permuted(np.tile(np.arange(len(sizes)), (math.ceil(batches / per_round), 1)), axis=1)
         chosen = rounds[:, : per_round * width].reshape(-1)[: batches * width]
-        visits, earlier = np.bincount(chosen, minlength=len(sizes)), np.empty_like(chosen)
-        earlier[np.argsort(chosen, kind="stable")] = np.arange(len(chosen)) - np.repeat(
-            visits.cumsum() - visits, visits
-        )
+        visits = np.bincount(chosen, minlength=len(sizes))
+        first_visits = np.repeat(visits.cumsum() - visits, visits)
+        earlier = np.empty_like(chosen)  # how often each chosen class has had its turn before
+        earlier[np.argsort(chosen, kind="stable")] = np.arange(len(chosen)) - first_visits
         members = random.permutation(self.size)
         members = members[stable_order(classes[members])]
         places = (earlier[:, None] * each + np.arange(each)) % sizes[chosen, None]

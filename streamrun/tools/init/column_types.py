@@ -11,7 +11,7 @@ from streamrun.data.cells import BadCell, is_text
 from streamrun.data.column import Column
 from streamrun.data.dates import as_seconds
 from streamrun.errors import Mistake
-from streamrun.formats.arrow import shape_of
+from streamrun.formats.arrow import is_binary, shape_of
 
 _IMAGE = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp)$", re.IGNORECASE)
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|row|no|nr|number)$|^(id[\W_]|unnamed|$))|[a-z]I[dD]$")
@@ -40,11 +40,13 @@ def is_numeric(column: Column) -> bool:
 
 def kind_of(column: Column, target: Column) -> Kind:
     shape, leaf = shape_of(column.type)
-    if "binary" in str(leaf) or (len(shape) > 1 and None not in shape):
+    if is_binary(leaf) or (len(shape) > 1 and None not in shape):
         return Kind.IMAGE
-    if shape:
-        return Kind.TEXT if is_text(leaf) else Kind.NUMBER if None not in shape else Kind.OTHER
-    if pa.types.is_nested(leaf):
+    if shape and is_text(leaf):
+        return Kind.TEXT
+    if shape and None not in shape:
+        return Kind.NUMBER
+    if shape or pa.types.is_nested(leaf):
         return Kind.OTHER
     counts = column.counts()
     values = [value for value in counts if value is not None]
@@ -65,11 +67,7 @@ def kind_of(column: Column, target: Column) -> Kind:
         return Kind.ID if counts_up or (is_whole and named_as_id and distinct > 0.3) else Kind.NUMBER
     if _is_date(column):
         return Kind.DATE
-    words = np.mean([len(value.split()) for value in values[:2000]])
-    length = np.mean([len(value) for value in values[:2000]])
-    if (words >= 2.5 or (length >= 12 and not "".join(values[:20]).isascii())) and (
-        distinct > 0.2 or len(values) > 200
-    ):
+    if _look_like_sentences(values) and (distinct > 0.2 or len(values) > 200):
         return Kind.TEXT
     _refuse_stray_text(column, counts)
     return Kind.ID if len(values) > 10 and distinct > (0.3 if named_as_id else 0.7) else Kind.CATEGORY
@@ -83,7 +81,16 @@ def is_regression(target: Column) -> bool:
     numbers = target.numbers()
     found = np.unique(numbers[~np.isnan(numbers)])
     counts_up = found[0] in (0, 1) and (np.diff(found) == 1).all() and len(found) <= min(1000, len(target) / 5)
-    return bool(target.shape or (len(found) > 2 and (not counts_up or _AMOUNT_NAME.search(target.name))))
+    if target.shape:
+        return True
+    return len(found) > 2 and (not counts_up or bool(_AMOUNT_NAME.search(target.name)))
+
+
+def _look_like_sentences(values: list[str]) -> bool:
+    """They have several words or, for scripts that are written without spaces, many characters."""
+    words = np.mean([len(value.split()) for value in values[:2000]])
+    length = np.mean([len(value) for value in values[:2000]])
+    return bool(words >= 2.5 or (length >= 12 and not "".join(values[:20]).isascii()))
 
 
 def _refuse_stray_text(column: Column, counts: Counter[str | None]) -> None:
@@ -103,6 +110,7 @@ def _is_date(column: Column) -> bool:
 
 
 def _mirrors(column: Column, target: Column, distinct: int) -> bool:
+    """Whether the column's `distinct` values stand one for one for the target's."""
     if target.shape or len(target.counts()) != distinct:
         return False
     pairs = pa.table([column.text(), target.text()], names=["own", "target"]).group_by(["own", "target"]).aggregate([])

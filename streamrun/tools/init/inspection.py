@@ -28,12 +28,17 @@ class Found(NamedTuple):
 
 
 def look_at(file: str, target: str | None, format: str | None) -> Found:
+    """`target` is a column's name or its number."""
     options: dict[str, Any] = {"format": format} if format else {}
     path = Path(file)
     if path.is_dir() and not format:
-        has_texts = any(path.glob("*.txt")) and not any(inside.is_dir() for inside in path.glob("[!.]*"))
-        options["format"], file = ("lines", str(path / "*.txt")) if has_texts else ("image_folder", file)
-        target = target or ("file" if has_texts else "label")
+        if _is_folder_of_texts(path):
+            options["format"] = "lines"
+            file = str(path / "*.txt")
+            target = target or "file"
+        else:
+            options["format"] = "image_folder"
+            target = target or "label"
     elif path.is_file() and not format and not _names_a_format(path):
         with path.open("rb") as stream:
             options["format"] = "tsv" if b"\t" in stream.readline(2**16) else "csv"
@@ -47,19 +52,31 @@ def look_at(file: str, target: str | None, format: str | None) -> Found:
         options["quote"] = "none"
         rows = _read(file, options, wanted)
     names = rows.source.table.column_names
-    is_name = target in names and abs(number or 0) > len(names)  # such as a year
-    if number is not None and not is_name and names != [str(index) for index in range(len(names))]:
+    if number is not None and not _is_a_name(str(target), names):
         if not 0 < abs(number) <= len(names):
             raise Mistake(f"--target counts the {len(names)} columns from 1, or from -1 at the end.")
         if "columns" in rows.source.reading.options and not _has_header(rows):
             names = options["columns"] = [f"column_{index}" for index in range(1, len(names) + 1)]
             rows = _read(file, options, names)
-        target = names[number - (number > 0)]
+        target = names[number - 1] if number > 0 else names[number]
     if target not in names:
-        hint = suggest(target, names) if target else f" The columns are: {', '.join(names[:30])}."
-        problem = f"no column is named '{target}'." if target else "say which column to predict, with --target."
-        raise Mistake(f"{problem}{hint} Where the file has no header, give the column's number.")
+        if target:
+            problem = f"no column is named '{target}'.{suggest(target, names)}"
+        else:
+            problem = f"say which column to predict, with --target. The columns are: {', '.join(names[:30])}."
+        raise Mistake(f"{problem} Where the file has no header, give the column's number.")
     return Found(options, file, rows.size, _sampled(rows), str(target))
+
+
+def _is_folder_of_texts(folder: Path) -> bool:
+    return any(folder.glob("*.txt")) and not any(inside.is_dir() for inside in folder.glob("[!.]*"))
+
+
+def _is_a_name(number: str, names: list[str]) -> bool:
+    """Whether a number names a column: it is too large to count one, as a year is, or the names are 0, 1, 2..."""
+    if number in names and abs(int(number)) > len(names):
+        return True
+    return names == [str(index) for index in range(len(names))]
 
 
 def _names_a_format(path: Path) -> bool:
@@ -69,7 +86,8 @@ def _names_a_format(path: Path) -> bool:
 
 
 def _read(file: str, options: dict[str, Any], wanted: list[str]) -> Rows:
-    tree, problems = from_python(options | {"train": file}, Origin(COMMAND_LINE, Path.cwd())), Problems()
+    tree = from_python(options | {"train": file}, Origin(COMMAND_LINE, Path.cwd()))
+    problems = Problems()
     config = declare_dataset("file", tree, reader_catalog(), problems)
     problems.raise_any()
     return Dataset(config, dict.fromkeys(wanted, False), seed=0).rows("train")
