@@ -69,7 +69,8 @@ class Mixing:
             return self._each_once(length, random)
         shares = self._shares(moments if self.mix.ramps() else THE_END)
         if self.mix.mode == "together":
-            quotas = apportion(shares, self.settings.rows_per_batch) if self.shares_out else self.quotas
+            quotas_move = self.shares_out and self.mix.ramps()
+            quotas = apportion(shares, self.settings.rows_per_batch) if quotas_move else self.quotas
             return np.broadcast_to(quotas, (length, len(self.names)))
         if self.mix.mode == "in_turn":
             chosen = (epoch * length + np.arange(length)) % len(self.names)

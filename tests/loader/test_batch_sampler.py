@@ -160,6 +160,15 @@ def test_a_batch_holds_p_classes_of_k_rows(sizes, p, k):
     assert all(np.ptp(seen[classes == label]) <= 1 for label in range(len(sizes)))
 
 
+def test_rows_per_class_keeps_its_share_of_a_mixed_batch():
+    # Four rows of each of five classes make a pass over 'a' twice as long as its ten rows.
+    classes = np.arange(10) % 5
+    plan = plan_of([10, 10], RowAttributes(classes=classes, rows_per_class=4), batch_size=8)
+    for batch in batches_of(plan):
+        assert [position < 10 for position in batch] == [True] * 4 + [False] * 4
+        assert len(set(classes[batch[:4]])) == 1
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("similar", [False, True])
 def test_a_curriculum_holds_at_every_step_and_ends_with_all_rows(weighted, similar):
