@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from streamrun.config.layers import Overrides
-from streamrun.data.dataset import Rows
-from streamrun.data.in_memory import InMemorySource
 from streamrun.errors import Mistake
+from streamrun.graph.declaration import EXPORTER
+from streamrun.graph.model import Model
 from streamrun.jobs import train as train_job
+from streamrun.jobs.export_streams import streams_to_write
 from streamrun.jobs.listener import Listener
-from streamrun.jobs.predict import Streaming
+from streamrun.jobs.predict import Predictor
 from streamrun.rundir.directory import RunDirectory
 from streamrun.rundir.summary import Summary, read_log
 from streamrun.tools.sweep.ledger import latest_runs
@@ -32,11 +32,12 @@ class _Logged(Listener):
 
 
 class Run:
-    """A run directory. Its weights are loaded when streams are first asked for, and kept."""
+    """A run directory. Its weights are loaded when the model or streams are first asked for, and kept."""
 
     def __init__(self, path: Pathlike, overrides: Overrides = ()) -> None:
         self._directory, self._overrides = RunDirectory.open(Path(path)), _listed(overrides)
-        self._job: tuple[tuple[str, ...], Streaming] | None = None
+        self._model: Model | None = None
+        self._predictors: dict[tuple[str, ...], Predictor] = {}  # only the last one used
 
     def __repr__(self) -> str:
         return f"<Run {self._directory}>"
@@ -68,6 +69,13 @@ class Run:
         """The rows of `metrics.csv`."""
         return read_log(self._directory.metrics)
 
+    @property
+    def model(self) -> Model:
+        """The `nn.Module` with the best weights, in evaluation mode. From now on, `streams` runs this very module."""
+        if self._model is None:
+            self._model = self._open(streams=(), prune=False).setup.model
+        return self._model
+
     def streams(
         self, data: Any = None, names: str | Sequence[str] = (), *, split: str | None = None, dataset: str | None = None
     ) -> pa.Table:
@@ -80,26 +88,41 @@ class Run:
             raise Mistake("give data or a split, not both.")
         if data is None and dataset:
             raise Mistake("'dataset' says what the given data is like, and there is none.")
-        job = self._streaming(tuple(dict.fromkeys([names] if isinstance(names, str) else names)))
+        names = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+        predictor = self._predictor_for(names)
+        streams = streams_to_write(predictor, names)
+
+        label = "data"
         if data is None:
-            ((label, rows),) = job.inputs(split or job.setup.splits[-1]).items()
+            label = split or predictor.setup.splits[-1]
+            rows = predictor.split_rows(label)
         elif isinstance(data, str | os.PathLike):
-            label, rows = "data", job.new_rows([os.fspath(data)], dataset)
+            rows = predictor.file_rows([os.fspath(data)], dataset)
         else:
-            like = job.dataset_named(dataset)
-            columns = job.graph.wiring.columns[like.name] or {}
-            source = InMemorySource(data, like, {name for name, spec in columns.items() if spec.element == "text"})
-            label, rows = "data", {like.name: Rows(source, np.arange(len(source.table)))}
-        exporters = [] if job.streams else [n for n in job.exporters(label, True) if hasattr(n.instance, "dialect")]
-        if not job.streams and len(exporters) != 1:
-            raise Mistake(f"the run has {len(exporters)} exporters of tables. Name the streams that you want.")
-        with job.table(rows, label, *exporters) as table:
+            rows = predictor.given_rows(data, dataset)
+
+        if streams:
+            computing = predictor.table(rows, streams, label)
+        else:
+            exporters = [node for node in predictor.graph.having(EXPORTER) if node.hooks.writes_table]
+            if len(exporters) != 1:
+                raise Mistake(f"the run has {len(exporters)} exporters of tables. Name the streams that you want.")
+            computing = predictor.exporter_table(rows, exporters[0], label)
+        with computing as table:
             return pa.Table.from_batches(list(table.batches()))
 
-    def _streaming(self, names: tuple[str, ...]) -> Streaming:
-        if self._job is None or self._job[0] != names:
-            self._job = names, Streaming(self.path, self._overrides, names, _Logged(logging.WARNING))
-        return self._job[1]
+    def _predictor_for(self, names: tuple[str, ...]) -> Predictor:
+        if names not in self._predictors:
+            self._predictors = {names: self._open(names, prune=True)}
+        predictor = self._predictors[names]
+        if self._model is not None:
+            predictor.setup.model = self._model
+        return predictor
+
+    def _open(self, streams: Sequence[str], prune: bool) -> Predictor:
+        predictor = Predictor.open(self.path, self._overrides, _Logged(logging.WARNING), streams, prune)
+        predictor.warn_if_unfinished()
+        return predictor
 
 
 def train(

@@ -1,4 +1,4 @@
-"""Starts the ranks of `train --devices`. This process leads, so the terminal and the exit status are its own."""
+"""Starts the ranks of `train --devices`. This process is rank 0, and keeps the terminal and the exit status."""
 
 import multiprocessing
 import os
@@ -12,47 +12,38 @@ from typing import Any
 import torch
 
 from streamrun.engine.distributed import Distributed
-from streamrun.engine.neighbours import Neighbours
 from streamrun.errors import Failure, Interrupted, Mistake
 
 _PARTING_SECONDS = 2
 
 
 def on_this_machine(size: int, job: Callable[..., Any]) -> Any:
-    """Calls `job(ranks=...)` in `size` processes, and returns the leader's result."""
+    """Calls `job(ranks=...)` in `size` processes, and returns the main rank's result."""
     # A fork skips the import of torch. Nothing has touched a GPU or started torch's threads yet.
-    forks = sys.platform == "linux"
-    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    neighbours = Neighbours(size) if forks else None
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with tempfile.TemporaryDirectory(prefix="streamrun-") as folder:
-        others = [
-            context.Process(target=_follow, args=(job, rank, size, folder, neighbours)) for rank in range(1, size)
-        ]
+        others = [context.Process(target=_follow, args=(job, rank, size, folder)) for rank in range(1, size)]
         for process in others:
             process.start()
         try:
-            return _be_rank(job, 0, size, folder, neighbours)
+            return _be_rank(job, 0, size, folder)
         finally:
-            if neighbours:
-                neighbours.close()
             for process in others:
                 process.join(_PARTING_SECONDS)
                 process.kill()
                 process.join()
 
 
-def _follow(job: Callable[..., Any], rank: int, size: int, folder: str, neighbours: Neighbours | None) -> None:
+def _follow(job: Callable[..., Any], rank: int, size: int, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ["LOCAL_RANK"] = str(rank)
-    with suppress(Mistake, Failure, Interrupted):  # the leader tells the user
-        _be_rank(job, rank, size, folder, neighbours)
+    with suppress(Mistake, Failure, Interrupted):  # the main rank tells the user
+        _be_rank(job, rank, size, folder)
 
 
-def _be_rank(job: Callable[..., Any], rank: int, size: int, folder: str, neighbours: Neighbours | None) -> Any:
-    if neighbours:
-        neighbours.become(rank)
+def _be_rank(job: Callable[..., Any], rank: int, size: int, folder: str) -> Any:
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     store = torch.distributed.FileStore(os.path.join(folder, "store"), -1)
-    with Distributed.joined(rank, size, store, neighbours) as ranks:
+    with Distributed.joined(rank, size, store) as ranks:
         return job(ranks=ranks)

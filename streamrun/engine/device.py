@@ -9,6 +9,7 @@ import torch
 
 from streamrun.config.training import Training
 from streamrun.errors import Mistake
+from streamrun.graph import random_state
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 
@@ -25,16 +26,10 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def is_host(device: torch.device) -> bool:
-    """Whether reading a value back is free."""
-    return device.type == "cpu"
-
-
 def choose_threads(graph: Graph, training: Training) -> int:
     """From the model's size and never from a timing, since the thread count changes the bits."""
-    return max(
-        1, min(torch.get_num_threads(), 1 + int(work(graph.nodes.values(), training.rows_per_batch) / ONE_THREAD_WORK))
-    )
+    worthwhile = 1 + int(work(graph.nodes.values(), training.rows_per_batch) / ONE_THREAD_WORK)
+    return min(worthwhile, torch.get_num_threads())
 
 
 def work(nodes: Iterable[Node], rows: int) -> float:
@@ -43,7 +38,7 @@ def work(nodes: Iterable[Node], rows: int) -> float:
 
 
 def choose_scoring_batch_size(graph: Graph, training: Training) -> int:
-    if any(getattr(node.instance, "compares_rows", False) for node in graph.nodes.values()):
+    if any(node.hooks.compares_rows for node in graph.nodes.values()):
         return training.rows_per_batch
     activations_per_row = sum(node.activations_per_row for node in graph.nodes.values()) + 1
     activations_per_row += sum(spec.width for spec in graph.specs.values())
@@ -62,8 +57,8 @@ def precision(training: Training, device: torch.device) -> AbstractContextManage
 def torch_settings(training: Training, device: torch.device) -> Iterator[None]:
     """Whatever is set here, random state included, is put back afterwards."""
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []), torch.cuda.device(device) if on_gpu else nullcontext():
+    current_gpu = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with random_state.preserved(device), current_gpu:
         try:
             torch.set_num_threads(training.threads or threads)
             if training.deterministic:

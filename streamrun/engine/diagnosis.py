@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from streamrun.engine.optim import Optimizer
+from streamrun.engine.distributed import Distributed
 from streamrun.engine.schedule import Schedule
-from streamrun.engine.step import NotFinite, Step
 from streamrun.errors import Failure
 from streamrun.graph.declaration import LOSS, MODEL
 from streamrun.graph.graph import Graph
 from streamrun.graph.model import ComponentError
+from streamrun.graph.routing import Routes
 from streamrun.graph.values import Loss, Padded
 from streamrun.loader.batch_sampler import Batch
 from streamrun.loader.encoded_split import EncodedSplit
@@ -21,35 +21,53 @@ from streamrun.plugins import users_frames
 
 _ROWS_NAMED = 8
 _DIVERGED = "Try a lower training.optimizer.lr, or training.clip_norm."
+_SMALLER_STEPS = "Divide training.batch_size and multiply training.accumulate by the same number."
+_SMALLER_SCORING = "Lower training.scoring_batch_size."
+
+
+class NotFinite(Exception):
+    """A loss or a gradient is NaN or infinite. The weights have not been touched."""
+
+    def __init__(self, routes: Routes, loss_names: Sequence[str]) -> None:
+        """`routes` holds the streams of the step's last batch."""
+        super().__init__()
+        self.routes, self.loss_names = routes, loss_names
+
+
+def explain_step(
+    error: Exception, step: int, data: EncodedSplit, batches: Sequence[Batch], ranks: Distributed
+) -> Failure:
+    """For an error within a training step. `batches` are this rank's."""
+    when = f"Step {step:,}"
+    if not isinstance(error, NotFinite):
+        return explain(error, when, data, batches, _SMALLER_STEPS)
+    # Every rank is here. The one that held the bad rows knows most.
+    found = ranks.gather((_first_bad_stream(error, data, batches[-1]), batches))
+    causes = [cause for cause, _ in found if cause]
+    cause = causes[0] if causes else _bad_gradient(data, [batch for _, own in found for batch in own])
+    return Failure(f"{when}: {cause}. {_DIVERGED}")
 
 
 def explain(
-    error: Exception, when: str, store: EncodedSplit, batches: Sequence[Batch], step: Step | None = None
+    error: Exception, when: str, data: EncodedSplit, batches: Sequence[Batch], memory_advice: str = _SMALLER_SCORING
 ) -> Failure:
-    """`batches` are those in hand, if any were. `step` is given if the error came from within it."""
-    if isinstance(error, NotFinite) and step:
-        # Every rank is here. The one that held the bad rows knows most.
-        found = step.ranks.gather((_not_finite(error, step, batches), batches))
-        everyones = [batch for _, own in found for batch in own]
-        what = next((cause for cause, _ in found if cause), None) or _bad_gradient(error, step, everyones)
-        return Failure(f"{when}: {what}. {_DIVERGED}")
+    """`batches` are those in hand, if any were."""
     cause = error.__cause__ if isinstance(error, ComponentError) and error.__cause__ else error
-    where = _culprit(error, store.graph) + (f", on {_rows(store, batches)}" if batches else "")
+    where = _culprit(error, data.graph)
+    if batches:
+        where += f", on {_rows(data, batches)}"
+    # On a CPU, torch raises no class of its own for it.
     if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
-        advice = (
-            "Divide training.batch_size and multiply training.accumulate by the same number"
-            if step
-            else "Lower training.scoring_batch_size"
-        )
-        return Failure(f"{when}: out of memory{where}. {advice}.")
+        return Failure(f"{when}: out of memory{where}. {memory_advice}")
     trace = "".join(traceback.format_list(users_frames(cause)))
     return Failure(f"{when}: an error{where}.\n{trace}{type(cause).__name__}: {cause}")
 
 
-def require_finite(graph: Graph, when: str) -> None:
+def require_finite_weights(graph: Graph, when: str) -> None:
     """Finite gradients can still overflow a weight, and such weights must never replace a good checkpoint."""
     for node in graph.nodes.values():
-        extremes = [x for w in node.weights if w.requires_grad and w.numel() for x in torch.aminmax(w.detach())]
+        trained = [weight.detach() for weight in node.weights if weight.requires_grad and weight.numel()]
+        extremes = [extreme for weight in trained for extreme in torch.aminmax(weight)]
         if extremes and not torch.stack(extremes).isfinite().all():
             raise Failure(f"{when}: the optimizer made the weights of '{node.name}' NaN or infinite. {_DIVERGED}")
 
@@ -57,42 +75,44 @@ def require_finite(graph: Graph, when: str) -> None:
 def _culprit(error: Exception, graph: Graph) -> str:
     """The outermost component, optimizer or schedule that the exception came through."""
     if isinstance(error, ComponentError):
-        return f" in '{error.node.name}'"
-    names = {id(node.instance): f" in '{node.name}'" for node in reversed(graph.nodes.values())}
+        return f" in '{error.name}'"
+    names = {id(node.instance): node.name for node in reversed(graph.nodes.values())}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")
-        if isinstance(owner, Optimizer | Schedule):
-            return f" in the {type(owner).__name__.lower()}"
+        if isinstance(owner, torch.optim.Optimizer):
+            return " in the optimizer"
+        if isinstance(owner, Schedule):
+            return " in the schedule"
         if id(owner) in names:
-            return names[id(owner)]
+            return f" in '{names[id(owner)]}'"
     return ""
 
 
-def _not_finite(error: NotFinite, step: Step, batches: Sequence[Batch]) -> str | None:
-    """The first stream that is not finite."""
-    store, routes = step.store, error.routes
-    losses = [name for name in step.objective.names if name in routes.streams and _bad_rows(routes.streams[name]).any()]
-    for node in store.graph.needed(losses):
-        for name in node.outputs if node.role in (MODEL, LOSS) else ():
-            if name in routes.streams and (bad := _bad_rows(routes.streams[name])).any():
-                positions = batches[-1].positions[routes.chosen(node.cover).cpu().numpy()]
-                rows = _named(store, positions if node.role == LOSS else positions[bad.cpu().numpy()])
-                spoils = "" if node.role == LOSS else f", and so '{losses[0]}' is not finite"
-                return f"'{node.name}' gave NaN or infinity on {rows}{spoils}"
+def _first_bad_stream(error: NotFinite, data: EncodedSplit, batch: Batch) -> str | None:
+    routes = error.routes
+    spoilt = [name for name in error.loss_names if name in routes.streams and _bad_rows(routes.streams[name]).any()]
+    for node in data.graph.needed(spoilt):
+        if node.role not in (MODEL, LOSS):
+            continue
+        for name in (name for name in node.outputs if name in routes.streams):
+            bad = _bad_rows(routes.streams[name]).cpu().numpy()
+            if not bad.any():
+                continue
+            positions = batch.positions[routes.chosen(node.cover).cpu().numpy()]
+            if node.role == LOSS:
+                return f"'{node.name}' gave NaN or infinity on {_named(data, positions)}"
+            rows = _named(data, positions[bad])
+            return f"'{node.name}' gave NaN or infinity on {rows}, and so '{spoilt[0]}' is not finite"
     return None
 
 
-def _bad_gradient(error: NotFinite, step: Step, batches: Sequence[Batch]) -> str:
-    store = step.store
-    bad_weights = {
-        id(w)
-        for w, g in zip(step.optimizer.weights, error.gradients, strict=True)
-        if g is not None and not g.to_dense().isfinite().all()
-    }
-    # Gradients flow backwards, so the last such component is nearest to the cause.
-    owners = [node.name for node in store.graph.nodes.values() if any(id(w) in bad_weights for w in node.weights)]
-    what = f"the gradient of '{owners[-1]}'" if owners else "a loss"
-    return f"{what} is NaN or infinite, on {_rows(store, batches)}"
+def _bad_gradient(data: EncodedSplit, batches: Sequence[Batch]) -> str:
+    what = "a loss"
+    for node in data.graph.nodes.values():
+        # Gradients flow backwards, so the last such component is nearest to the cause.
+        if any(weight.grad is not None and not weight.grad.isfinite().all() for weight in node.weights):
+            what = f"the gradient of '{node.name}'"
+    return f"{what} is NaN or infinite, on {_rows(data, batches)}"
 
 
 def _bad_rows(value: Tensor | Padded | Loss) -> Tensor:
@@ -103,16 +123,18 @@ def _bad_rows(value: Tensor | Padded | Loss) -> Tensor:
     return ~value.isfinite().reshape(len(value), -1).all(1)
 
 
-def _rows(store: EncodedSplit, batches: Sequence[Batch]) -> str:
-    return _named(store, np.concatenate([batch.positions for batch in batches]))
+def _rows(data: EncodedSplit, batches: Sequence[Batch]) -> str:
+    return _named(data, np.concatenate([batch.positions for batch in batches]))
 
 
-def _named(store: EncodedSplit, positions: np.ndarray) -> str:
+def _named(data: EncodedSplit, positions: np.ndarray) -> str:
     """Rows by their number in the source, as exports give them."""
     positions = np.sort(positions)
-    counts = tuple(np.diff(np.searchsorted(positions, store.starts)).tolist())
+    counts = tuple(np.diff(np.searchsorted(positions, data.starts)).tolist())
     parts = []
-    for name, rows in store.rows_in(Batch(counts, positions)):
-        more = f" and {rows.size - _ROWS_NAMED:,} more" if rows.size > _ROWS_NAMED else ""
-        parts.append(f"row{'s' * (rows.size > 1)} {', '.join(map(str, rows.numbers[:_ROWS_NAMED]))}{more} of '{name}'")
+    for name, rows in data.rows_in(Batch(counts, positions)):
+        numbers = ", ".join(map(str, rows.numbers[:_ROWS_NAMED]))
+        if rows.size > _ROWS_NAMED:
+            numbers += f" and {rows.size - _ROWS_NAMED:,} more"
+        parts.append(f"{'row' if rows.size == 1 else 'rows'} {numbers} of '{name}'")
     return "; ".join(parts) or "no rows"

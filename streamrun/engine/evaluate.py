@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,7 +18,7 @@ from streamrun.engine.distributed import Distributed
 from streamrun.engine.metrics import MetricAccumulator, Metrics
 from streamrun.errors import Failure, Mistake
 from streamrun.graph.declaration import LOSS
-from streamrun.graph.model import ComponentError, Program
+from streamrun.graph.model import ComponentError, Model
 from streamrun.graph.node import Node
 from streamrun.graph.routing import Routes
 from streamrun.graph.values import rows_at
@@ -28,21 +28,27 @@ from streamrun.loader.encoded_split import EncodedSplit
 MAX_GROUPS = 1000
 
 
+def forward(model: Model, data: EncodedSplit, batch: Batch, outputs: Sequence[str], training: Training) -> Routes:
+    """A batch's streams, without gradients, in the model's present mode."""
+    device = data.graph.device
+    with torch.no_grad(), precision(training, device):
+        streams = model(data.streams(data.feed(batch).to(device)), outputs, batch.counts)
+    return data.graph.routes(streams, batch.counts)
+
+
 def run_pass(
-    store: EncodedSplit, streams: Iterable[str], training: Training, ranks: Distributed | None = None
+    model: Model, data: EncodedSplit, outputs: Sequence[str], training: Training, ranks: Distributed | None = None
 ) -> Iterator[tuple[Batch, Routes]]:
     """Every row once, in evaluation mode. Several ranks take the batches in turn."""
-    graph, ranks = store.graph, ranks or Distributed()
-    program, cast = Program(graph, streams, store.stored), precision(training, graph.device)
-    graph.set_training(False)
-    batches = store.in_order(training.scoring_batch_size or training.rows_per_batch)
+    ranks = ranks or Distributed()
+    model.eval()
+    batches = data.in_order(training.scoring_batch_size or training.rows_per_batch)
     for batch in itertools.islice(batches, ranks.rank, None, ranks.size):
-        layout, fed = store.feed(batch)
         try:
-            with torch.no_grad(), cast, _same_draws(graph.device, int(batch.positions[0])):
-                routes = program.run(store.streams(layout, [tensor.to(graph.device) for tensor in fed]), batch.counts)
+            with _same_draws(data.graph.device, int(batch.positions[0])):
+                routes = forward(model, data, batch, outputs, training)
         except ComponentError as error:
-            raise explain(error, "While scoring or exporting", store, [batch]) from error
+            raise explain(error, "While scoring or exporting", data, [batch]) from error
         yield batch, routes
 
 
@@ -51,78 +57,92 @@ def _same_draws(device: torch.device, seed: int) -> Iterator[None]:
     """A model that samples in evaluation mode too, as a VAE may, gets the same score each time."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] if on_gpu else []):
-        (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(seed)
         yield
 
 
-def score(
-    store: EncodedSplit,
+def evaluate(
+    model: Model,
+    data: EncodedSplit,
     nodes: list[Node],
     training: Training,
     ranks: Distributed | None = None,
     with_tables: bool = False,
 ) -> Metrics:
+    """The scores of these losses and metrics on a whole split."""
     started, ranks = time.perf_counter(), ranks or Distributed()
-    accumulator = MetricAccumulator(nodes, store.graph.device)
-    for batch, routes in run_pass(store, accumulator.nodes, training, ranks):
+    accumulator = MetricAccumulator(nodes, data.graph.device)
+    for batch, routes in run_pass(model, data, list(accumulator.nodes), training, ranks):
         accumulator.add_all(routes.streams)
         for node in nodes:
             if node.common.by and node.name in routes.streams:
-                _break_down(node, store, batch, routes, accumulator)
-    scores = combined(accumulator, ranks).scores(with_tables)
+                _break_down(model, node, data, batch, routes, accumulator)
+    metrics = summed_over_ranks(accumulator, ranks).compute(with_tables)
     for node in nodes:
-        if node.role == LOSS and not math.isfinite(scores.values[node.name] or 0):
+        if node.role == LOSS and not math.isfinite(metrics.values[node.name] or 0):
             raise Failure(
                 f"'{node.name}' is NaN or infinite on rows that were held out. Try a lower training.optimizer.lr."
             )
         if not node.cover.masks:
-            scores.covered[node.name] = sum(store.sizes[dataset] for dataset in node.cover.datasets)
-    scores.rows, scores.seconds = store.size, time.perf_counter() - started
-    return scores
+            metrics.covered[node.name] = sum(data.sizes[dataset] for dataset in node.cover.datasets)
+    metrics.rows, metrics.seconds = data.size, time.perf_counter() - started
+    return metrics
 
 
-def combined(accumulator: MetricAccumulator, ranks: Distributed) -> MetricAccumulator:
+def summed_over_ranks(accumulator: MetricAccumulator, ranks: Distributed) -> MetricAccumulator:
     if ranks.size == 1:
         return accumulator
-    everyones = MetricAccumulator(accumulator.nodes.values(), torch.device("cpu"))
-    for state in ranks.gather(accumulator.state()):
-        everyones.absorb(state)
-    return everyones
+    summed = MetricAccumulator(accumulator.nodes.values(), torch.device("cpu"))
+    for state in ranks.gather(accumulator.state_dict()):
+        summed.merge(state)
+    return summed
 
 
-def score_names(nodes: Iterable[Node], stores: Iterable[EncodedSplit]) -> list[str]:
+def score_names(nodes: Iterable[Node], splits: Sequence[EncodedSplit]) -> list[str]:
     """Every key that scoring these splits can give."""
-    names, stores = [], list(stores)
+    names = []
     for node in nodes:
-        groups: set[str] = set()
-        for store in stores if node.common.by else ():
-            for batch in store.in_order(2**20):
-                if any(batch.counts[dataset] for dataset in node.cover.datasets):
-                    groups.update(_groups(node, store, batch)[0])
-        if len(groups) > MAX_GROUPS:
-            raise Mistake(node.problem(f"gives {len(groups):,} groups, and at most {MAX_GROUPS:,} are allowed.", "by"))
-        names += [node.name, *(f"{node.name}/{group}" for group in sorted(groups))]
+        names.append(node.name)
+        if node.common.by:
+            names += [f"{node.name}/{group}" for group in _all_groups(node, splits)]
     return names
 
 
-def _groups(node: Node, store: EncodedSplit, batch: Batch) -> tuple[list[str], np.ndarray]:
+def _all_groups(node: Node, splits: Sequence[EncodedSplit]) -> list[str]:
+    groups: set[str] = set()
+    for data in splits:
+        for batch in data.in_order(2**20):
+            if any(batch.counts[dataset] for dataset in node.cover.datasets):
+                groups.update(_groups(node, data, batch)[0])
+    if len(groups) > MAX_GROUPS:
+        raise Mistake(node.problem(f"gives {len(groups):,} groups, and at most {MAX_GROUPS:,} are allowed.", "by"))
+    return sorted(groups)
+
+
+def _groups(node: Node, data: EncodedSplit, batch: Batch) -> tuple[list[str], np.ndarray]:
     """The groups in a batch of one data set, and each row's index among them."""
-    dataset, rows = next(store.rows_in(batch))
+    dataset, rows = next(data.rows_in(batch))
     by = str(node.common.by)
     if by == "dataset" or by not in rows.source.table.column_names:
         return [dataset if by == "dataset" else "missing"], np.zeros(rows.size, np.int64)
-    if (column := Column(by, [rows])).shape:
+    column = Column(by, [rows])
+    if column.shape:
         raise Mistake(node.problem(f"needs one value for each row, and '{by}' holds several.", "by"))
     coded = tidy_cells(column.text()).fill_null("missing").dictionary_encode()
     return coded.dictionary.to_pylist(), coded.indices.to_numpy().astype(np.int64)
 
 
 @torch.no_grad()
-def _break_down(node: Node, store: EncodedSplit, batch: Batch, routes: Routes, accumulator: MetricAccumulator) -> None:
-    names, codes = _groups(node, store, batch)
+def _break_down(
+    model: Model, node: Node, data: EncodedSplit, batch: Batch, routes: Routes, accumulator: MetricAccumulator
+) -> None:
+    names, codes = _groups(node, data, batch)
     groups = torch.from_numpy(codes).to(routes.device)[routes.chosen(node.cover)]
     values = routes.shared_rows(node.sources, node.cover)
-    assert values and node.call
+    assert values
     for group in groups.unique().tolist():
         rows = (groups == group).nonzero()[:, 0]
-        accumulator.add(f"{node.name}/{names[group]}", node.call(*(rows_at(value, rows) for value in values)))
+        accumulator.add(
+            f"{node.name}/{names[group]}", model.run_component(node, [rows_at(value, rows) for value in values])
+        )

@@ -48,7 +48,8 @@ def find(
             return str(name), target
         if "." not in name:
             raise Mistake(f"no {key} is named '{name}'.{suggest(name, known)}")
-        if not (isinstance(target := catalog.find(name), type) and issubclass(target, base)):
+        target = catalog.find(name)
+        if not (isinstance(target, type) and issubclass(target, base)):
             raise Mistake(f"'{name}' is not a subclass of {base.__name__}.")
         return str(name), target
     except Mistake as mistake:

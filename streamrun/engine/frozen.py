@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from streamrun.config.training import Training
-from streamrun.engine.evaluate import run_pass
+from streamrun.engine.evaluate import forward, run_pass
 from streamrun.files import progress
 from streamrun.files.cache import key_of
 from streamrun.files.cached_arrays import LARGE_BYTES, Open, cached_arrays
@@ -18,11 +18,10 @@ from streamrun.graph.cache_keys import component_key, original
 from streamrun.graph.declaration import ENCODER, MODEL
 from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.graph import Graph
-from streamrun.graph.model import ComponentError, Program
+from streamrun.graph.model import ComponentError, Model
 from streamrun.graph.node import Node
 from streamrun.graph.packing import Packer, unpacked
 from streamrun.graph.values import Padded, Ragged, rows_at
-from streamrun.loader.batch_sampler import Batch
 from streamrun.loader.encoded_split import EncodedSplit
 
 BATCH_SIZE = 32  # fixed, since it changes the bits, and one result should serve every training.batch_size
@@ -30,11 +29,11 @@ MAX_BYTES = 2**34
 COSTLY_WORK = 1e9  # weights times rows
 
 
-def compute_once(store: EncodedSplit, training: Training) -> None:
+def compute_once(model: Model, store: EncodedSplit, training: Training) -> None:
     """Stores such components' outputs, and lets go of the streams that only they needed."""
     graph = store.graph
     frozen = [node for node in graph.needed(store.wanted) if _is_worth_storing(store, node)]
-    fixed = {stream for node in frozen if _is_fixed(store, node) for stream in node.outputs}
+    fixed = {stream for node in frozen if _is_fixed(model, store, node, training) for stream in node.outputs}
     if not fixed:
         return
     rest = graph.needed(store.wanted, fixed)
@@ -42,7 +41,7 @@ def compute_once(store: EncodedSplit, training: Training) -> None:
     used |= {mask for node in rest for mask in node.cover.masks}
     nodes = [node for node in frozen if fixed & used & set(node.outputs)]
     for node in nodes:
-        _store(store, node, [stream for stream in node.outputs if stream in used], training)
+        _store(model, store, node, [stream for stream in node.outputs if stream in used], training)
     store.keep_only(used | {node.name for node in rest})
     store.computed_once = [node.name for node in nodes]
 
@@ -56,49 +55,50 @@ def _is_worth_storing(store: EncodedSplit, node: Node) -> bool:
     return not is_lookup and timelines <= store.stored.keys() and _bytes(store, node) <= MAX_BYTES
 
 
-def _is_fixed(store: EncodedSplit, node: Node) -> bool:
+def _is_fixed(model: Model, store: EncodedSplit, node: Node, training: Training) -> bool:
     """Whether a row gets the same result on every epoch, whatever its batch mates. A few rows are tried."""
     graph = store.graph
     if any(_may_change(graph, step) for step in graph.needed(node.outputs)):
         return False
-    program = Program(graph, node.outputs, store.stored)
     dataset = next(index for index in sorted(node.cover.datasets) if store.sizes[index])
-    positions = np.arange(min(4, store.sizes[dataset])) + store.starts[dataset]
+    in_float32 = training.model_copy(update={"precision": "float32"})
 
-    def first_row(rows: int, training: bool) -> list[torch.Tensor]:
-        counts = tuple(len(positions[:rows]) * (index == dataset) for index in range(len(store.sizes)))
-        layout, fed = store.feed(Batch(counts, positions[:rows]))
-        graph.set_training(training)
-        streams = program.run(store.streams(layout, [tensor.to(graph.device) for tensor in fed]), counts).streams
+    def first_row(among: int) -> list[torch.Tensor]:
+        batch = store.batch_of(dataset, 0, among)
+        streams = forward(model, store, batch, node.outputs, in_float32).streams
         values = (rows_at(streams[name], slice(1)) for name in node.outputs)
         return [(value.values[value.mask] if isinstance(value, Padded) else value).double() for value in values]
 
-    state = random_state.get_state(graph.device)
-
-    def draws() -> list[float]:
-        drawn = [random.random(), np.random.random(), *(torch.rand(1, device=d).item() for d in ("cpu", graph.device))]
-        random_state.set_state(graph.device, state)
-        return drawn
-
-    untouched = draws()
-    try:
-        with torch.no_grad():
-            together, alone = first_row(4, training=True), first_row(1, training=False)
-    except ComponentError:  # the step will meet it too, and explain it
-        together, alone = [torch.zeros(1)], [torch.zeros(2)]
+    with random_state.preserved(graph.device):
+        draws_before = _next_draws(graph.device)
+        try:
+            model.train()
+            together = first_row(among=4)
+            model.eval()
+            alone = first_row(among=1)
+        except ComponentError:  # the step will meet it too, and explain it
+            return False
+        if _next_draws(graph.device) != draws_before:
+            return False
     pairs = zip(together, alone, strict=True)
-    return draws() == untouched and all(a.shape == b.shape and torch.allclose(a, b, 1e-2, 1e-3) for a, b in pairs)
+    return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in pairs)
+
+
+def _next_draws(device: torch.device) -> list[float]:
+    """They change if anything has drawn from any generator."""
+    with random_state.preserved(device):
+        return [random.random(), np.random.random(), torch.rand(1).item(), torch.rand(1, device=device).item()]
 
 
 def _may_change(graph: Graph, step: Node) -> bool:
     own = original(graph, step)
-    has_state = step.module is not None and bool(step.module.state_dict())
-    borrows = any(own.parameters[name] for name in own.declaration.references)
+    is_trained = step.module is not None and bool(step.module.state_dict()) and not own.common.freeze
+    uses_other_components = any(own.parameters[name] for name in own.declaration.references)
     is_routed = bool(step.cover.masks) or step.declaration.covers_any
-    return (has_state and not own.common.freeze) or borrows or is_routed or "in Python" in (step.blocker or "")
+    return is_trained or uses_other_components or is_routed or step.keeps_python_state
 
 
-def _store(store: EncodedSplit, node: Node, streams: Sequence[str], training: Training) -> None:
+def _store(model: Model, store: EncodedSplit, node: Node, streams: Sequence[str], training: Training) -> None:
     graph, rows = store.graph, _rows(store, node)
     large = _bytes(store, node) >= LARGE_BYTES or rows * sum(w.numel() for w in node.weights) >= COSTLY_WORK
 
@@ -114,11 +114,11 @@ def _store(store: EncodedSplit, node: Node, streams: Sequence[str], training: Tr
     def make(open_part: Open) -> Any:
         packers = [Packer(open_part, str(number)) for number in range(len(streams))]
         with progress.task(f"Computing '{node.name}' for {rows:,} rows", store.size, shown=large) as advance:
-            for batch, routes in run_pass(
-                store, streams, training.model_copy(update={"scoring_batch_size": BATCH_SIZE})
-            ):
+            in_fixed_batches = training.model_copy(update={"scoring_batch_size": BATCH_SIZE})
+            for batch, routes in run_pass(model, store, streams, in_fixed_batches):
                 for stream, packer in zip(streams, packers, strict=True):
-                    if isinstance(value := routes.streams.get(stream), Padded):
+                    value = routes.streams.get(stream)
+                    if isinstance(value, Padded):
                         packer.add(Ragged(value.values[value.mask].cpu(), value.lengths.cpu()))
                     elif value is not None:
                         packer.add(value.cpu())

@@ -1,7 +1,7 @@
 """Losses and metrics as sums and counts, divided at the end, so that batching never changes a score."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,13 +9,9 @@ import torch
 from torch import Tensor
 
 from streamrun.config.values import Ramp
-from streamrun.engine.device import is_host
 from streamrun.graph.declaration import LOSS
-from streamrun.graph.model import ComponentError
 from streamrun.graph.node import Node
 from streamrun.graph.values import Gathered
-
-HELD_ROWS = 4096
 
 
 @dataclass
@@ -29,6 +25,24 @@ class Metrics:
     covered: dict[str, int] = field(default_factory=dict)  # the rows that each could have counted
     objective: float | None = None  # the weighted sum of the losses, in the units that training sees
     tables: dict[str, pa.Table] = field(default_factory=dict)
+    # Set where they are reported in a run:
+    split: str = ""
+    epoch: int = 0
+    step: int = 0
+
+    def of(self, split: str, epoch: int, step: int) -> "Metrics":
+        return replace(self, split=split, epoch=epoch, step=step)
+
+    def describe(self) -> str:
+        """In one line. A score that left rows out says how many it counted."""
+        parts = []
+        for name, value in self.values.items():
+            if "/" in name:
+                continue
+            text = f"{name} empty" if value is None else f"{name} {value:#.4g}"
+            counted, covered = self.counts.get(name, 0), self.covered.get(name, 0)
+            parts.append(f"{text} ({counted:,.0f} of {covered:,} rows)" if 0 < counted < covered else text)
+        return ", ".join(parts)
 
 
 class MetricAccumulator:
@@ -36,10 +50,8 @@ class MetricAccumulator:
 
     def __init__(self, nodes: Iterable[Node], device: torch.device) -> None:
         self.nodes, self.device = {node.name: node for node in nodes}, device
-        self.sums: dict[str, list[Any]] = {}  # float64 tensors or, for single numbers on a CPU, Python's floats
+        self.sums: dict[str, list[Tensor]] = {}  # a total and a count, in float64
         self.gathered: dict[str, list[tuple[Any, ...]]] = {}
-        self.held: dict[str, list[list[Tensor]]] = {}
-        self._on_host = is_host(device)
 
     def add_all(self, streams: Mapping[str, Any]) -> None:
         for name in self.nodes:
@@ -51,85 +63,64 @@ class MetricAccumulator:
             items = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in result.items)
             self.gathered.setdefault(key, []).append(items)
             return
-        if (sums := self.sums.get(key)) is None:
-            sums = self.sums[key] = [self._zeros(getattr(part, "shape", ())) for part in result]
-        for index, part in enumerate(result):
-            if isinstance(part, Tensor):
-                part = part.item() if type(sums[index]) is float else part.detach()
-            sums[index] += part
+        if key not in self.sums:
+            shapes = [part.shape if isinstance(part, Tensor) else () for part in result]
+            self.sums[key] = [torch.zeros(shape, dtype=torch.float64, device=self.device) for shape in shapes]
+        for running, part in zip(self.sums[key], result, strict=True):
+            running.add_(part.detach() if isinstance(part, Tensor) else part)
 
-    def hold(self, name: str, inputs: list[Any]) -> None:
-        """Keeps a metric's inputs until there are enough to be worth a call."""
-        held = self.held.setdefault(name, [])
-        held.append([tensor.clone() for tensor in inputs])  # a replay overwrites them
-        if len(held) * inputs[0].shape[0] >= HELD_ROWS:
-            self._release(name)
-
-    def clear(self) -> None:
+    def reset(self) -> None:
         for sums in self.sums.values():
-            # In place: a captured graph keeps adding to these tensors.
-            sums[:] = [part.zero_() if isinstance(part, Tensor) else 0.0 for part in sums]
+            for running in sums:
+                running.zero_()  # in place, since a replayed step keeps adding to these tensors
         self.gathered.clear()
-        self.held.clear()
 
-    def state(self) -> dict[str, Any]:
-        """Held inputs are saved as they are, so that a checkpoint does not change the order of any sum."""
-        sums = {
-            key: [torch.as_tensor(part, dtype=torch.float64).to("cpu", copy=True) for part in parts]
-            for key, parts in self.sums.items()
-        }
-        held = {name: list(held) for name, held in self.held.items()}
-        return {"sums": sums, "gathered": self.gathered, "held": held}
-
-    def absorb(self, state: dict[str, Any]) -> None:
-        for key, sums in state["sums"].items():
-            self.add(key, [tensor.to(self.device) for tensor in sums])
-        for key, items in state["gathered"].items():
-            self.gathered.setdefault(key, []).extend(items)
-        for name, held in state["held"].items():
-            self.held.setdefault(name, []).extend([tensor.to(self.device) for tensor in inputs] for inputs in held)
-
-    def _zeros(self, shape: tuple[int, ...]) -> Tensor | float:
-        return 0.0 if self._on_host and not shape else torch.zeros(shape, dtype=torch.float64, device=self.device)
+    def state_dict(self) -> dict[str, Any]:
+        sums = {key: [part.to("cpu", copy=True) for part in parts] for key, parts in self.sums.items()}
+        return {"sums": sums, "gathered": self.gathered}
 
     @torch.no_grad()
-    def _release(self, name: str) -> None:
-        node = self.nodes[name]
-        assert node.call
-        try:
-            self.add(name, node.call(*map(torch.cat, zip(*self.held.pop(name), strict=True))))
-        except Exception as error:
-            raise ComponentError(node) from error
+    def merge(self, state: dict[str, Any]) -> None:
+        """Adds what another accumulator had: another rank's, or a checkpoint's."""
+        for key, sums in state["sums"].items():
+            self.add(key, [part.to(self.device) for part in sums])
+        for key, items in state["gathered"].items():
+            self.gathered.setdefault(key, []).extend(items)
+        # A checkpoint of 0.1.0 may hold the inputs of batches that a metric had not yet been computed on.
+        for name, batches in state.get("held", {}).items():
+            inputs = [torch.cat(parts).to(self.device) for parts in zip(*batches, strict=True)]
+            self.add(name, self.nodes[name].call(*inputs))
 
-    def scores(self, with_tables: bool = False) -> Metrics:
-        for name in list(self.held):
-            self._release(name)
-        scores = Metrics(values=dict.fromkeys(self.nodes))
-        for key, (total, count) in self.state()["sums"].items():
-            scores.counts[key] = float(count.sum())
-            if scores.counts[key]:
-                node = self.nodes[key.partition("/")[0]]
-                mean = float(total.sum() / count.sum())
-                self._finish(scores, key, (total, count), mean, with_tables)
-                if node.role == LOSS and key == node.name and final_weight(node):
-                    scores.objective = (scores.objective or 0.0) + final_weight(node) * mean
+    def compute(self, with_tables: bool = False) -> Metrics:
+        metrics = Metrics(values=dict.fromkeys(self.nodes))
+        for key, (total, count) in self.state_dict()["sums"].items():
+            metrics.counts[key] = float(count.sum())
+            if not metrics.counts[key]:
+                continue
+            mean = float(total.sum() / count.sum())
+            self._finish(metrics, key, (total, count), mean, with_tables)
+            node = self.nodes.get(key)
+            if node and node.role == LOSS and final_weight(node):
+                metrics.objective = (metrics.objective or 0.0) + final_weight(node) * mean
         for key, batches in self.gathered.items():
-            joined = [
-                torch.cat(parts) if isinstance(parts[0], Tensor) else [item for part in parts for item in part]
-                for parts in zip(*batches, strict=True)
-            ]
-            self._finish(scores, key, joined, None, with_tables)
-        return scores
+            self._finish(metrics, key, [_joined(parts) for parts in zip(*batches, strict=True)], None, with_tables)
+        return metrics
 
-    def _finish(self, scores: Metrics, key: str, parts: Any, mean: float | None, with_tables: bool) -> None:
-        instance = self.nodes[key.partition("/")[0]].instance
-        value = instance.finish(*parts) if hasattr(instance, "finish") else mean
-        scores.values[key] = None if value is None else float(value)
-        if with_tables and key in self.nodes and hasattr(instance, "tables"):
-            scores.tables |= {f"{key}.{name}": table for name, table in instance.tables(*parts).items()}
+    def _finish(self, metrics: Metrics, key: str, parts: Any, mean: float | None, with_tables: bool) -> None:
+        hooks = self.nodes[key.partition("/")[0]].hooks
+        value = hooks.finish(*parts) if hooks.finish else mean
+        metrics.values[key] = None if value is None else float(value)
+        if with_tables and key in self.nodes and hooks.tables:
+            metrics.tables |= {f"{key}.{name}": table for name, table in hooks.tables(*parts).items()}
 
 
 def final_weight(loss: Node) -> float:
-    """Validations are compared under one set of weights: where a schedule ends, and 1 for a learned weight."""
+    """Validations are compared under one set of weights: where a ramp ends, and 1 for a learned weight."""
     weight = loss.common.loss_weight
-    return weight.end if isinstance(weight, Ramp) else 1.0 if isinstance(weight, str) else weight
+    if isinstance(weight, Ramp):
+        return weight.end
+    return 1.0 if isinstance(weight, str) else weight
+
+
+def _joined(parts: tuple[Any, ...]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [item for part in parts for item in part]

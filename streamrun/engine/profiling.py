@@ -1,76 +1,104 @@
-"""Times the parts of a training loop by wrapping them, so that a run without a profile pays nothing."""
+"""Times the parts of training through its events and torch's hooks, so that a run without a profile pays nothing."""
 
 import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from streamrun.engine.callbacks import Callback
+from streamrun.engine.metrics import Metrics
 from streamrun.engine.trainer import Trainer
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
+from streamrun.graph.node import Call
 
 MAX_EVENTS = 50_000
-
-DATA, OPTIMIZER, VALIDATION, OUTPUT, REST = "data", "optimizer", "validation", "logs and checkpoints", "the step itself"
 FORWARD, BACKWARD = "forward", "backward"
 
-Part = tuple[str, str]  # a component and FORWARD or BACKWARD, or a part of the loop and ""
+
+class Part(NamedTuple):
+    name: str
+    direction: str = ""  # FORWARD or BACKWARD where the name is a component's
 
 
-class Profiler:
-    """The clock always runs for exactly one part, so the parts add up to the whole."""
+BUILDING = Part("reading, encoding and building")
+DATA = Part("data")
+STEP = Part("the step itself")
+OPTIMIZER = Part("optimizer")
+VALIDATION = Part("validation")
+OUTPUT = Part("logs and checkpoints")
+TESTING = Part("test and exports")
 
-    def __init__(self, loop: Trainer) -> None:
-        self.seconds: Counter[Part] = Counter()
-        self.events: list[dict[str, Any]] = []
-        self.blocker = loop.blocker()
-        self._device, self._part = loop.graph.device, (REST, "")
+
+class Profiler(Callback):
+    """The clock always runs for exactly one part, so the parts add up to the whole. It must be the first callback."""
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[Part, float] = defaultdict(float)
+        self.events: list[dict[str, Any]] = []  # in the format of a Chrome trace
+        self._part, self._device = BUILDING, torch.device("cpu")
         self._origin = self._since = time.perf_counter()
-        loop.training = loop.training.model_copy(update={"capture": False})  # a replayed graph has no parts
-        self._wrap(loop.plan, "epoch", (DATA, ""))
-        self._wrap(loop.store, "feed", (DATA, ""))
-        self._wrap(loop.store, "streams", (DATA, ""))
-        self._wrap(loop.step, "_backward", (REST, ""))
-        self._wrap(loop.step.optimizer, "apply", (OPTIMIZER, ""))
-        self._wrap(loop, "_do_duties", (OUTPUT, ""))
-        self._wrap(loop, "_validate", (VALIDATION, ""))
-        for node in loop.graph.having(MODEL, LOSS, METRIC):
-            self._wrap(node, "call", (node.name, FORWARD))
 
-    def switch(self, part: Part) -> Part:
-        """Returns the part that had the clock."""
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._device = trainer.graph.device
+        for node in trainer.graph.having(MODEL, LOSS, METRIC):
+            node.adapters.append(partial(self._timed, node.name))
+        for phase in trainer.phases:
+            torch.autograd.graph.register_multi_grad_hook(phase.parameters, lambda _: self.switch(STEP))
+            phase.optimizer.register_step_pre_hook(lambda *_: self.switch(OPTIMIZER))
+        self.switch(OUTPUT)
+
+    def on_epoch_start(self, trainer: Trainer) -> None:
+        self.switch(DATA)
+
+    def on_step_start(self, trainer: Trainer) -> None:
+        self.switch(DATA)
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        self.switch(OUTPUT)
+
+    def on_validation_start(self, trainer: Trainer) -> None:
+        self.switch(VALIDATION)
+
+    def on_metrics(self, trainer: Trainer, metrics: Metrics) -> None:
+        if self._part == VALIDATION:
+            self.switch(OUTPUT)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        self.switch(TESTING)
+
+    def on_run_end(self, trainer: Trainer, status: str) -> None:
+        self.switch(TESTING)
+
+    def switch(self, part: Part) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        now, before = time.perf_counter(), self._part
-        self.seconds[before] += now - self._since  # type: ignore[assignment]
-        if len(self.events) < MAX_EVENTS and before[0] != REST:
+        now = time.perf_counter()
+        self.seconds[self._part] += now - self._since
+        if len(self.events) < MAX_EVENTS and self._part != STEP:
             times = {"ts": (self._since - self._origin) * 1e6, "dur": (now - self._since) * 1e6}
-            self.events.append({"name": " ".join(before).strip(), "ph": "X", "pid": 0, "tid": 0, **times})
+            self.events.append({"name": " ".join(self._part).strip(), "ph": "X", "pid": 0, "tid": 0, **times})
         self._part, self._since = part, now
-        return before
 
-    def _wrap(self, owner: Any, method: str, part: Part) -> None:
-        function: Callable[..., Any] = getattr(owner, method)
+    def _timed(self, name: str, call: Call) -> Call:
+        if self._part in (VALIDATION, TESTING):  # each of these counts as a whole
+            return call
 
-        def timed(*arguments: Any, **named: Any) -> Any:
-            if part[1] and self._part[0] != REST:  # within validation or an export, which count as a whole
-                return function(*arguments, **named)
-            before = self.switch(part)
-            try:
-                result = function(*arguments, **named)
-            finally:
-                self.switch(before)
-            if part[1]:
-                self._mark_backward(result, part[0])
+        def timed(*values: Any) -> Any:
+            self.switch(Part(name, FORWARD))
+            result = call(*values)
+            self.switch(STEP)
+            self._mark_backward(result, name)
             return result
 
-        setattr(owner, method, timed)
+        return timed
 
     def _mark_backward(self, output: Any, name: str) -> None:
         """Autograd runs the latest operations first, so a component has the clock until the next is reached."""
         if isinstance(output, Tensor) and output.grad_fn is not None:
-            output.grad_fn.register_prehook(lambda _: self.switch((name, BACKWARD)) and None)
-        for part in output if isinstance(output, tuple) else ():
-            self._mark_backward(part, name)
+            output.grad_fn.register_prehook(lambda _: self.switch(Part(name, BACKWARD)))
+        elif isinstance(output, tuple):
+            for part in output:
+                self._mark_backward(part, name)

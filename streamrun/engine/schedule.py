@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from streamrun.config.checking import check
 from streamrun.config.experiment import Experiment
 from streamrun.config.values import Probability, Section
 from streamrun.engine import factories
-from streamrun.engine.optim import Optimizer
 from streamrun.errors import Mistake
 from streamrun.plugins import Catalog
 
@@ -54,7 +53,8 @@ class ScheduleChoice:
 
 
 def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice | None:
-    if not (tree := factories.written(experiment, "schedule")):
+    tree = factories.written(experiment, "schedule")
+    if not tree:
         return None
     known = factories.classes_in(lr_scheduler, LRScheduler) | {"linear": Linear, "cosine": Cosine}
     name, target = factories.find(tree, "schedule", known, LRScheduler, catalog)
@@ -67,9 +67,9 @@ def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice 
             raise Mistake("the direction comes from training.best, so 'mode' cannot be set here.")
         del options["mode"]
     timing = check(Timing, {"every": every} | tree.only(["every"]), "training.schedule")
-    if every == "validation" != timing.every:
+    if every == "validation" and timing.every != "validation":
         raise Mistake(f"{name} follows the validation score, so 'every' must be validation.")
-    if timing.every == "validation" != every:
+    if every != "validation" and timing.every == "validation":
         raise Mistake(f"{name} does not follow the validation score, so 'every' must be step or epoch.")
     return ScheduleChoice(factories.Choice(name, target, parameters, options), timing.every)
 
@@ -83,26 +83,34 @@ class Schedule:
         self.every = chosen.every if chosen else None
         self.scheduler: Any = None
         self.ticks = 0
+        self._rates_after_warmup: list[float] = []
         if chosen:
             length = max(1, steps - warmup) if chosen.every == "step" else epochs
             inferred = {name: length for name in _FROM_RUN_LENGTH if name in chosen.choice.parameters.arguments}
             try:
-                self.scheduler = chosen.choice.target(optimizer.torch, **inferred | chosen.choice.options)
+                self.scheduler = chosen.choice.target(optimizer, **inferred | chosen.choice.options)
             except (ValueError, TypeError, AttributeError) as error:
                 raise Mistake(f"{chosen.choice.name} refuses this: {error}") from None
             if getattr(self.scheduler, "total_steps", length) < length and not isinstance(self.scheduler, Linear):
                 raise Mistake(f"total_steps is less than the run's {length}. Leave it out.")
 
-    @property
-    def moves_momentum(self) -> bool:
-        return bool(getattr(self.scheduler, "cycle_momentum", False))
-
     def prepare(self, step: int, epoch: int, scores: Sequence[float]) -> None:
         """Sets the rates, given the steps and epochs that are done and each validation's score (lower is better)."""
-        due = {"step": step - self.warmup, "epoch": epoch, "validation": len(scores), None: 0}[self.every]
-        while self.ticks < due:
-            self._tick(scores)
-        self.optimizer.set_rates(min(1.0, (step + 1) / self.warmup) if self.warmup else 1.0)
+        # Many schedulers start from the rate that they find, so warm-up is taken out of it first.
+        if self._rates_after_warmup:
+            self._set_rates(self._rates_after_warmup)
+            self._rates_after_warmup = []
+        if self.every:
+            due = {"step": step - self.warmup, "epoch": epoch, "validation": len(scores)}[self.every]
+            while self.ticks < due:
+                self._tick(scores)
+        if step + 1 < self.warmup:
+            self._rates_after_warmup = [group["lr"] for group in self.optimizer.param_groups]
+            self._set_rates([rate * ((step + 1) / self.warmup) for rate in self._rates_after_warmup])
+
+    def _set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def _tick(self, scores: Sequence[float]) -> None:
         if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
@@ -111,7 +119,7 @@ class Schedule:
                 self.scheduler.mode, self.scheduler.best = "max", -math.inf
             self.scheduler.step(-score if self.scheduler.mode == "max" else score)
         elif self.ticks == 0:
-            with warnings.catch_warnings(action="ignore"):  # it cannot see the steps that went straight to a kernel
+            with warnings.catch_warnings(action="ignore"):  # on resume, it has not seen the optimizer step
                 self.scheduler.step()
         else:
             self.scheduler.step()

@@ -16,6 +16,7 @@ from streamrun.engine.metrics import MetricAccumulator
 from streamrun.formats.arrow import as_sequences, from_numpy, shape_of
 from streamrun.graph.declaration import ENCODER, LOSS, METRIC
 from streamrun.graph.dry_run import blank_rows
+from streamrun.graph.model import Model
 from streamrun.graph.node import Node
 from streamrun.graph.routing import Routes, RowSubset
 from streamrun.graph.spec import MISSING, Spec
@@ -28,8 +29,14 @@ class StreamTable:
     """Some streams of a split. It has every row that any of them covers, within `cover`."""
 
     def __init__(
-        self, store: EncodedSplit, streams: Sequence[str], training: Training, cover: RowSubset | None = None
+        self,
+        model: Model,
+        store: EncodedSplit,
+        streams: Sequence[str],
+        training: Training,
+        cover: RowSubset | None = None,
     ) -> None:
+        self.model = model
         self.store, self.graph, self.training = store, store.graph, training
         self.cover = cover or self.graph.wiring.everywhere
         self.keys = ["dataset", "row"] if len(self.graph.datasets) > 1 else ["row"]
@@ -48,15 +55,17 @@ class StreamTable:
     def batches(self) -> Iterator[pa.RecordBatch]:
         computed = [stream for stream in self.headers if not column_of(stream)]
         empty = True
-        for batch, routes in run_pass(self.store, [*computed, *self.cover.masks], self.training):
+        for batch, routes in run_pass(self.model, self.store, [*computed, *self.cover.masks], self.training):
             dataset, rows = next(self.store.rows_in(batch))
             cells = {stream: self._cells(stream, rows, routes) for stream in self.headers}
             kept = np.any([covered for _, covered in cells.values()], 0) & routes.chosen(self.cover).cpu().numpy()
-            keys = [pa.repeat(dataset, rows.size)] * ("dataset" in self.keys) + [pa.array(rows.numbers)]
-            arrays = zip([*keys, *(array for array, _ in cells.values())], self.schema.types, strict=True)
-            result = pa.record_batch(
-                [pa.nulls(rows.size, t) if a is None else a.cast(t) for a, t in arrays], self.schema
-            )
+            keys = {"dataset": pa.repeat(dataset, rows.size), "row": pa.array(rows.numbers)}
+            arrays = [*(keys[key] for key in self.keys), *(array for array, _ in cells.values())]
+            typed = [
+                pa.nulls(rows.size, kind) if array is None else array.cast(kind)
+                for array, kind in zip(arrays, self.schema.types, strict=True)
+            ]
+            result = pa.record_batch(typed, self.schema)
             if kept.any():
                 empty = False
                 yield result if kept.all() else result.filter(kept)
@@ -64,7 +73,8 @@ class StreamTable:
             yield pa.RecordBatch.from_pylist([], self.schema)
 
     def _header(self, stream: str, streams: Sequence[str]) -> str:
-        if (column := column_of(stream)) is None:
+        column = column_of(stream)
+        if column is None:
             return f"pipeline.{stream}" if stream in self.keys else stream
         return stream if column in (*self.keys, *streams) else column
 
@@ -87,9 +97,10 @@ class StreamTable:
         if stream not in routes.streams:
             return None, np.zeros(rows.size, bool)
         node = self.graph.producers[stream]
-        array = (
-            _row_scores(node, routes) if node.role in (LOSS, METRIC) else self._arrow(stream, routes.streams[stream])
-        )
+        if node.role in (LOSS, METRIC):
+            array = _row_scores(self.model, node, routes)
+        else:
+            array = self._arrow(stream, routes.streams[stream])
         if len(array) == rows.size:
             return array, np.ones(rows.size, bool)
         covered = routes.chosen(node.cover).cpu().numpy()
@@ -117,13 +128,13 @@ class StreamTable:
 
 
 @torch.no_grad()
-def _row_scores(node: Node, routes: Routes) -> pa.Array:
+def _row_scores(model: Model, node: Node, routes: Routes) -> pa.Array:
     """A loss or a metric as a stream: what it would be for each row alone."""
     values = routes.shared_rows(node.sources, node.cover)
-    assert values and node.call
+    assert values
     scores = []
     for row in range(routes.size(node.cover)):
         accumulator = MetricAccumulator([node], routes.device)
-        accumulator.add(node.name, node.call(*(rows_at(value, slice(row, row + 1)) for value in values)))
-        scores.append(accumulator.scores().values[node.name])
+        accumulator.add(node.name, model.run_component(node, [rows_at(value, slice(row, row + 1)) for value in values]))
+        scores.append(accumulator.compute().values[node.name])
     return pa.array(scores, pa.float32())

@@ -1,33 +1,28 @@
 """The training loop. Everything that a step leads to is done before a checkpoint, so resuming is only going on."""
 
+import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor
+import torch
 
 from streamrun.config.training import Training
-from streamrun.engine.diagnosis import explain, require_finite
-from streamrun.engine.distributed import RankLost
-from streamrun.engine.early_stopping import Judge, Standing
-from streamrun.engine.evaluate import combined, score
-from streamrun.engine.fast import replay, tape
-from streamrun.engine.fast.replay import Fed
+from streamrun.engine.diagnosis import explain_step
+from streamrun.engine.distributed import Distributed, RankLost
+from streamrun.engine.evaluate import evaluate, summed_over_ranks
 from streamrun.engine.metrics import MetricAccumulator, Metrics
-from streamrun.engine.schedule import Schedule
-from streamrun.engine.step import Step
-from streamrun.errors import Failure
+from streamrun.engine.monitor import Monitor, ValidationHistory
+from streamrun.engine.step import Phase, PlainStep, TrainStep
+from streamrun.errors import Failure, counted
 from streamrun.graph import random_state
 from streamrun.graph.declaration import LOSS, METRIC
+from streamrun.graph.model import Model
 from streamrun.graph.values import Loss
-from streamrun.loader.batch_sampler import Batch, BatchSampler, Epoch
+from streamrun.loader.batch_sampler import Batch, BatchSampler
 from streamrun.loader.encoded_split import EncodedSplit
-
-SAVE = 1  # an observer's wish for a checkpoint. A greater one is the number of a signal, and also stops the loop.
-_FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
-
-Stepper = Callable[[Fed], dict[str, Loss]]
 
 
 @dataclass
@@ -41,235 +36,202 @@ class Progress:
     stopped: str | None = None  # why training ended before its limit
 
 
-class Observer(Protocol):
-    """What the loop tells the world. It calls every rank's observer alike."""
+class Subscriber(Protocol):
+    """What the trainer needs of a callback. `engine.callbacks.Callback` lists the events."""
 
-    def say(self, message: str) -> None: ...
-    def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None: ...
-    def passed(self, split: str, epoch: int, step: int, scores: Metrics, is_best: bool = False) -> None: ...
-    def save(self, state: dict[str, Any], scores: Metrics | None, is_best: bool) -> None: ...
-    def wants(self) -> int:
-        """0, `SAVE`, or the number of a signal. It is asked on every step."""
+    only_watches: bool
+
+    def handlers(self) -> dict[str, Callable[..., None]]: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Trainer:
-    step: Step
-    plan: BatchSampler
-    schedule: Schedule
-    judge: Judge
-    validation: EncodedSplit | None
-    training: Training
+    model: Model
+    phases: list[Phase]
+    train_metrics: MetricAccumulator  # the phases add to it
+    train_data: EncodedSplit
+    validation_data: EncodedSplit | None
+    sampler: BatchSampler
+    monitor: Monitor  # the score that picks the best weights
+    settings: Training
+    ranks: Distributed
     seed: int
     progress: Progress = field(default_factory=Progress)
-    standing: Standing = field(default_factory=Standing)
+    validations: ValidationHistory = field(default_factory=ValidationHistory)
+    resumed_random_state: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        self.store, self.graph, self.ranks = self.step.store, self.step.store.graph, self.step.ranks
-        self.ramps = [*self.training.ramps(), *self.step.objective.ramps.values()]
-        self._unchecked: list[list[Batch]] = []  # the steps whose outcome is still on the device
-        self._random: dict[str, Any] | None = None
+        self.graph = self.train_data.graph
+        self.train_step: TrainStep = PlainStep(self.phases, self.train_data)  # `engine.fast` may wrap it
+        self.is_best = False  # whether the latest validation found the best weights so far
+        self.callbacks: list[Subscriber] = []
+        self._handlers: dict[str, list[Callable[..., None]]] = defaultdict(list)
 
-    def run(self, observer: Observer) -> int:
-        """Trains until there is a `reason` to end, and returns 0. Or returns the signal that stopped it first."""
-        now = self.progress
-        random_state.seed_all(self.graph.device, self.seed, "training", now.step, self.ranks.rank)
-        if self._random:
-            random_state.set_state(self.graph.device, self._random)
-        self.ranks.wish = observer.wants
-        take_step = self._stepper(observer)
-        self.graph.set_training(True)
-        while not self.reason():
-            epoch, number = self.plan.epoch(now.epoch, now.epoch_start), now.epoch
-            while now.epoch == number and not self.reason():
-                losses, wish = self._train_until(self._next_duty(), epoch, take_step)
-                self._do_duties(observer, losses, len(epoch), saves=bool(wish))
-                if wish > SAVE:
-                    return wish
-            del epoch  # two plans of many rows need not be in memory at once
-        return 0
+    def fit(self) -> None:
+        self._start()
+        self.emit("on_train_start")
+        while not self.finished:
+            self.emit("on_epoch_start")
+            for batches in self._rest_of_epoch():
+                self.emit("on_step_start")
+                losses = self._take_step(batches)
+                self.emit("on_step_end")
 
-    def _train_until(self, last_step: int, epoch: Epoch, take_step: Stepper) -> tuple[dict[str, Loss], int]:
-        """Takes steps up to that one, the end of the epoch or a wish. Returns the last losses, and the wish."""
-        now, length, accumulate, started = self.progress, len(epoch), self.training.accumulate, time.perf_counter()
-        while True:
-            batches = [epoch[index] for index in range(now.batch, min(now.batch + accumulate, length))]
-            self.schedule.prepare(now.step, now.epoch, self.standing.history)
-            if now.step % _FADE_STEPS == 0:
-                self.step.optimizer.clear_faded_momentum()
-            self.step.objective.prepare(now.step, now.epoch + now.batch / length)
-            self.store.prefetch(epoch.positions, now.rows)
-            losses = self._train_on(batches, take_step, now.step + 1)
-            now.step += 1
-            for batch in batches:
-                now.batch += 1
-                now.rows += len(batch.positions)
-            if (wish := self.ranks.wanted()) or now.step == last_step or now.batch == length:
-                break
-        self._check_device()
-        now.seconds += time.perf_counter() - started
-        return losses, wish
+                ends_epoch, is_last = self.progress.batch == self.sampler.length, self._is_last_step()
+                if is_last or self.is_due(self.settings.log_every):
+                    self.emit("on_log", self._values_of(losses))
+                train_metrics = self._report_training() if ends_epoch or is_last else None
+                validate_every = self.settings.validate_every
+                if is_last or (self.is_due(validate_every) if validate_every else ends_epoch):
+                    self._validate(train_metrics)
+                if self.progress.stopped and not train_metrics:
+                    self._report_training()
+                if ends_epoch:
+                    self._end_epoch()
 
-    def _next_duty(self) -> int:
-        """The next step after which there is something to log, validate or save."""
-        step, training = self.progress.step, self.training
-        periods = (training.log_every, training.validate_every, training.checkpoint_every, training.steps)
-        return min(step + period - step % period for period in periods if period)
+                self.emit("on_save_point")
+                if self.progress.stopped or is_last:
+                    break
+        self.emit("on_train_end")
 
-    def _do_duties(self, observer: Observer, losses: dict[str, Loss], length: int, saves: bool) -> None:
-        now, training, number = self.progress, self.training, self.progress.epoch + 1
-        ends_epoch = now.batch == length
-        is_last = now.step == training.steps or (ends_epoch and number == training.epochs)
-        judges = is_last or (self.is_due(training.validate_every) if training.validate_every else ends_epoch)
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self.progress.step
 
-        if is_last or self.is_due(training.log_every):
-            observer.stepped(number, now.step, self._values(losses), self.step.optimizer.rates[0])
-        scores = self._report_training(observer) if ends_epoch or is_last else None
-        is_best = False
-        if judges:
-            self.ranks.merge_buffers(self.graph.modules().values())
-            if self.validation:
-                scores = self._validate(self.validation)
-                is_best = self.judge.is_best(scores, self.standing)
-                observer.passed("validation", number, now.step, scores, is_best)
-            is_best |= not self.standing.history  # without a validation score, the latest weights are the best
-            if scores and self._curriculum_done(now.epoch + now.batch / length):
-                now.stopped = self.judge.reason_to_stop(scores, self.standing)
-            if now.stopped and not (ends_epoch or is_last):
-                self._report_training(observer)
-        if ends_epoch:
-            now.epoch, now.epoch_start, now.batch, now.rows, now.seconds = number, now.step, 0, 0, 0.0
-            self.step.accumulator.clear()
-        if saves or judges or self.is_due(training.checkpoint_every):
-            self._save(observer, scores if judges else None, is_best)
+    @property
+    def epoch(self) -> float:
+        """The number of epochs done, with the share of the one under way."""
+        return self.progress.epoch + self.progress.batch / self.sampler.length
 
-    def _save(self, observer: Observer, scores: Metrics | None, is_best: bool) -> None:
-        require_finite(self.graph, f"Step {self.progress.step:,}")
-        observer.save(self.state(), scores, is_best)
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [phase.optimizer for phase in self.phases]
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.optimizers[0].param_groups[0]["lr"])
+
+    @property
+    def loss_names(self) -> list[str]:
+        """The losses that are trained on."""
+        return [name for phase in self.phases for name in phase.weighting.names]
+
+    @property
+    def finished(self) -> str | None:
+        """Why training has ended, if it has."""
+        progress, settings = self.progress, self.settings
+        if progress.stopped:
+            return progress.stopped
+        if settings.steps and progress.step >= settings.steps:
+            return f"reached the limit of {counted(settings.steps, 'step')}"
+        if settings.epochs and progress.epoch >= settings.epochs:
+            return f"reached the limit of {counted(settings.epochs, 'epoch')}"
+        return None
+
+    def stop(self, reason: str) -> None:
+        """Ends training after this step. With several ranks, all must call it at the same step."""
+        self.progress.stopped = reason
 
     def is_due(self, every: int | None) -> bool:
         return every is not None and self.progress.step % every == 0
 
-    def reason(self) -> str | None:
-        """Why training has ended, if it has."""
-        now, training = self.progress, self.training
-        if training.steps and now.step >= training.steps:
-            return now.stopped or f"reached the limit of {training.steps:,} step{'s' * (training.steps > 1)}"
-        if training.epochs and now.epoch >= training.epochs:
-            return now.stopped or f"reached the limit of {training.epochs:,} epoch{'s' * (training.epochs > 1)}"
-        return now.stopped
+    def add_callback(self, callback: Subscriber) -> None:
+        self.callbacks.append(callback)
+        for event, handler in callback.handlers().items():
+            self._handlers[event].append(handler)
 
-    def state(self) -> dict[str, Any]:
-        """All but the weights."""
-        own = {"random": random_state.get_state(self.graph.device), "tally": self.step.accumulator.state()}
-        if not self.ranks.is_main:
-            own["buffers"] = {name: buffer.cpu() for name, buffer in self._buffers().items()}
-        return {
-            "progress": asdict(self.progress),
-            "standing": vars(self.standing),
-            "optimizer": dict(zip(self._weight_names(), self.step.optimizer.state(), strict=True)),
-            "loss_weights": self.step.objective.log_variances,
-            "ranks": self.ranks.gather(own),
-        }
+    def emit(self, event: str, *arguments: Any) -> None:
+        for handler in self._handlers[event]:
+            handler(self, *arguments)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.progress, self.standing = Progress(**state["progress"]), Standing(**state["standing"])
-        # Counted anew, since a step's rows may now come in more and smaller batches.
-        done = (self.progress.step - self.progress.epoch_start) * self.training.accumulate
-        self.progress.batch = min(done, self.plan.length - 1)
-        self.step.optimizer.load([state["optimizer"][name] for name in self._weight_names()])
-        for name, value in state["loss_weights"].items():
-            self.step.objective.log_variances[name].detach().copy_(value)
-        for own in state["ranks"][self.ranks.rank :: self.ranks.size]:
-            self.step.accumulator.absorb(own["tally"])
-        if len(state["ranks"]) == self.ranks.size and self.progress.step:
-            own, buffers = state["ranks"][self.ranks.rank], self._buffers()
-            self._random = own["random"]
-            for name, value in own.get("buffers", {}).items():
-                buffers[name].copy_(value)
+    def say(self, message: str) -> None:
+        self.emit("on_message", message)
 
-    def blocker(self) -> str | None:
-        """Why the step cannot be a CUDA graph."""
-        reasons = {
-            "training.capture is false": not self.training.capture,
-            "several ranks agree on the host after each step": self.ranks.size > 1,
-            "the optimizer cannot be captured": not self.step.optimizer.capturable,
-            "the schedule moves the momentum (set cycle_momentum: false)": self.schedule.moves_momentum,
-        }
-        return next((reason for reason, holds in reasons.items() if holds), self.step.program.blocker())
+    def synchronize(self) -> None:
+        """Waits for the steps so far, and raises if one of them failed. It comes before anything is reported."""
+        started = time.perf_counter()
+        self.train_step.synchronize()
+        self.progress.seconds += time.perf_counter() - started
 
-    def _stepper(self, observer: Observer) -> Stepper:
-        device, step = self.graph.device, self.step
-        if not step.deferred:
-            if self.training.capture and self.ranks.size == 1 and tape.suits(step.program, self.training):
-                step.derive = replay.Replayer(step.derive, device, tape.TapeRecorder(), observer.say)
-            return step
-        if blocker := self.blocker():
-            observer.say(f"The step runs without a CUDA graph: {blocker}.")
-            return self._step_eagerly
-        self.store.bucketed = True
-        step.optimizer.keep_rates_on_device()
-        return replay.Replayer(step, device, replay.CudaRecorder(), observer.say)
+    def _start(self) -> None:
+        self.ranks.begin_training(self.graph.device, self.settings.rank_timeout)
+        for phase in self.phases:
+            phase.strategy.start()
+        random_state.seed_all(self.graph.device, self.seed, "training", self.step, self.ranks.rank)
+        if self.resumed_random_state:
+            random_state.set_state(self.graph.device, self.resumed_random_state)
+        self.model.train()
 
-    def _step_eagerly(self, fed: Fed) -> dict[str, Loss]:
-        return self.step(replay.on_device(fed, self.graph.device))
+    def _rest_of_epoch(self) -> Iterator[list[Batch]]:
+        """The batches of each step that is left: several where gradients are accumulated."""
+        progress, accumulate = self.progress, self.settings.accumulate
+        epoch = self.sampler.epoch(progress.epoch, progress.epoch_start)
+        for start in range(progress.batch, len(epoch), accumulate):
+            self.train_data.prefetch(epoch.positions, progress.rows)
+            yield [epoch[index] for index in range(start, min(start + accumulate, len(epoch)))]
 
-    def _train_on(self, batches: list[Batch], take_step: Stepper, number: int) -> dict[str, Loss]:
-        if self.step.deferred:
-            self._unchecked.append(batches)
-        if self.ranks.size > 1:
-            batches = [batch.portion(self.ranks.rank, self.ranks.size) for batch in batches]
+    def _take_step(self, batches: list[Batch]) -> dict[str, Loss]:
+        progress, started = self.progress, time.perf_counter()
+        for phase in self.phases:
+            phase.schedule.prepare(progress.step, progress.epoch, self.validations.history)
+            phase.weighting.prepare(progress.step, self.epoch)
+        own = self.ranks.portions(batches)
         try:
-            return take_step([self.store.feed(batch) for batch in batches])
-        except RankLost:
+            losses = self.train_step(own)
+        except Failure:
             raise
         except Exception as error:
-            raise explain(error, f"Step {number:,}", self.store, batches, self.step) from error
+            raise explain_step(error, progress.step + 1, self.train_data, own, self.ranks) from error
+        progress.step += 1
+        for batch in batches:
+            progress.batch += 1
+            progress.rows += len(batch.positions)
+        progress.seconds += time.perf_counter() - started
+        return losses
 
-    def _check_device(self) -> None:
-        """The one read from a GPU. If a step was skipped as not finite, it is run again in the open to say why."""
-        unchecked, self._unchecked = self._unchecked, []
-        if unchecked and (skipped := int(self.step.skipped)):
-            self.step.deferred, number = False, self.progress.step - skipped + 1
-            self.step.broken.zero_()
-            self._train_on(unchecked[-skipped], self._step_eagerly, number)
-            error = FloatingPointError("a loss or gradient was NaN or infinite, and was not when run again")
-            raise explain(error, f"Step {number:,}", self.store, unchecked[-skipped])
+    def _is_last_step(self) -> bool:
+        return self.progress.step == self.settings.steps or self.epoch >= (self.settings.epochs or math.inf)
 
-    def _values(self, losses: dict[str, Loss]) -> dict[str, float | None]:
-        accumulator = MetricAccumulator(
-            (self.graph.nodes[name] for name in self.step.objective.names), self.graph.device
-        )
+    def _values_of(self, losses: dict[str, Loss]) -> dict[str, float | None]:
+        self.synchronize()
+        accumulator = MetricAccumulator([self.graph.nodes[name] for name in self.loss_names], self.graph.device)
         accumulator.add_all(losses)
-        return accumulator.scores().values
+        return accumulator.compute().values
 
-    def _report_training(self, observer: Observer) -> Metrics:
-        scores = combined(self.step.accumulator, self.ranks).scores()
-        scores.rows, scores.seconds = self.progress.rows, self.progress.seconds
-        observer.passed("train", self.progress.epoch + 1, self.progress.step, scores)
-        return scores
+    def _report_training(self) -> Metrics:
+        self.synchronize()
+        metrics = summed_over_ranks(self.train_metrics, self.ranks).compute()
+        metrics = metrics.of("train", self.progress.epoch + 1, self.step)
+        metrics.rows, metrics.seconds = self.progress.rows, self.progress.seconds
+        self.emit("on_metrics", metrics)
+        return metrics
 
-    def _validate(self, store: EncodedSplit) -> Metrics:
+    def _validate(self, train_metrics: Metrics | None) -> None:
+        self.synchronize()
+        self.ranks.merge_buffers(self.model)
+        metrics, self.is_best = train_metrics, False
+        if self.validation_data:
+            self.emit("on_validation_start")
+            metrics = self._evaluate(self.validation_data).of("validation", self.progress.epoch + 1, self.step)
+            self.is_best = self.validations.add(self.monitor.of(metrics))
+            self.emit("on_metrics", metrics)
+        if not self.validations.history:  # without a validation score, the latest weights are the best
+            self.is_best = True
+        self.emit("on_validation_end", metrics)
+
+    def _evaluate(self, data: EncodedSplit) -> Metrics:
         try:
-            return score(store, self.graph.having(LOSS, METRIC), self.training, self.ranks)
+            return evaluate(self.model, data, self.graph.having(LOSS, METRIC), self.settings, self.ranks)
         except RankLost:
             raise
         except Failure as failure:
-            raise Failure(f"After step {self.progress.step:,}: {failure}") from failure
+            raise Failure(f"After step {self.step:,}: {failure}") from failure
         finally:
-            self.graph.set_training(True)
+            self.model.train()
 
-    def _curriculum_done(self, epoch: float) -> bool:
-        waits = self.training.finish_curriculum
-        return not waits or all(ramp.progress(self.progress.step, epoch) == 1 for ramp in self.ramps)
-
-    def _weight_names(self) -> list[str]:
-        """The optimizer's state goes by name, since a component's `lr` changes the order of its weights."""
-        modules = self.graph.modules().items()
-        names = {id(weight): key for name, module in modules for key, weight in module.named_parameters(name)}
-        names |= {id(weight): name for name, weight in self.step.objective.log_variances.items()}
-        return [names[id(weight)] for weight in self.step.optimizer.weights]
-
-    def _buffers(self) -> dict[str, Tensor]:
-        modules = self.graph.modules().items()
-        return {key: buffer for name, module in modules for key, buffer in module.named_buffers(name)}
+    def _end_epoch(self) -> None:
+        progress = self.progress
+        progress.epoch, progress.epoch_start = progress.epoch + 1, progress.step
+        progress.batch, progress.rows, progress.seconds = 0, 0, 0.0
+        self.train_metrics.reset()

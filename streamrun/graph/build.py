@@ -1,11 +1,10 @@
 """Builds the wired components in order. Sizes come from running a few rows through each as it is made."""
 
 import functools
-import inspect
 import itertools
 import random
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,16 @@ import torch
 from torch import Tensor
 
 from streamrun.errors import Mistake, Problems, suggest
-from streamrun.graph import encoding
-from streamrun.graph.calling import adapt_inputs, blamed_on, evenly_padded, spec_argument
+from streamrun.graph import encoding, random_state
+from streamrun.graph.calling import blamed_on, evenly_padded, input_adapters, spec_argument
 from streamrun.graph.causality_check import require_causal
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
-from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, random_state_kept, spec_of
+from streamrun.graph.dry_run import ROWS, blank_rows, dry_run, spec_of
 from streamrun.graph.encoded_stream import EncodedStream
 from streamrun.graph.graph import Graph
-from streamrun.graph.node import Common, Node
+from streamrun.graph.node import Adapter, Common, Node
 from streamrun.graph.ports import Bound, Port
+from streamrun.graph.protocols import Hooks
 from streamrun.graph.scalar_losses import in_own_units
 from streamrun.graph.spec import Spec
 from streamrun.graph.tracing import is_view
@@ -38,41 +38,30 @@ def build(
     fitted: Fitted,
     seed: int,
     problems: Problems,
-    streams: Iterable[str] | None = None,
+    only: Container[str] | None = None,
     has_weights: bool = False,
 ) -> Graph:
     """Encoders in `fitted` are restored and the others fitted on `train`, which may be empty if there are none.
 
-    With `streams`, only what they need is built. Components with a mistake, and those downstream, are left out.
+    `only` names the components to build. Components with a mistake, and those downstream, are left out.
     `has_weights` says that a checkpoint will be loaded, so no first weights are read.
     """
     builder = _Builder(Graph(wiring), train, fitted, seed, has_weights)
-    wanted = wiring.nodes.keys() if streams is None else _with_upstream(wiring, streams)
-    with random_state_kept():
+    with random_state.preserved():
         for node in wiring.nodes.values():
-            if (
-                node.valid
-                and node.name in wanted
-                and all(name in builder.graph.nodes for name in wiring.upstream(node))
-            ):
+            is_wanted = only is None or node.name in only
+            if is_wanted and node.valid and all(name in builder.graph.nodes for name in wiring.upstream(node)):
                 with problems.collect():
                     builder.add(node)
     return builder.graph
-
-
-def _with_upstream(wiring: Wiring, streams: Iterable[str]) -> set[str]:
-    names = {stream.partition(".")[0] for stream in streams}
-    for node in reversed(wiring.nodes.values()):
-        if node.name in names:
-            names.update(wiring.upstream(node))
-    return names
 
 
 def _try_finishing(node: Node, gathered: Gathered) -> None:
     """Finds a refused setting now, and not after the first epoch. Other errors may only mean too few rows."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            node.instance.finish(*gathered.items)
+            if node.hooks.finish:
+                node.hooks.finish(*gathered.items)
     except Mistake:
         raise
     except Exception:
@@ -86,14 +75,13 @@ class _Builder:
         self.samples: dict[tuple[str, int], Value] = {}  # by stream and data set
 
     def add(self, node: Node) -> None:
-        tensors = (
-            node.sources if node.role not in (ENCODER, EXPORTER) else [s for s in node.sources if not column_of(s)]
-        )
+        takes_columns = node.role in (ENCODER, EXPORTER)
+        tensors = [stream for stream in node.sources if not (takes_columns and column_of(stream))]
         for stream in (*tensors, *node.sized_by.values()):
             self._require(node, stream)
         if node.mask:
             self._require_mask(node, node.mask)
-        if node.role not in (ENCODER, EXPORTER):
+        if not takes_columns:
             self._check_ports(node)
             self._check_target_is_given(node)
         # A seed for each component: adding or removing one leaves the others' first weights alone.
@@ -102,6 +90,10 @@ class _Builder:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         node.instance = self.graph.nodes[node.common.like].instance if node.common.like else self._construct(node)
+        node.hooks = Hooks(node.instance)
+        if node.hooks.initialise and self.train and not self.has_weights and not node.common.like:
+            with blamed_on(node), torch.no_grad():
+                node.hooks.initialise()
         if node.module is not None:
             node.module.eval()
         with torch.no_grad():
@@ -177,11 +169,7 @@ class _Builder:
         with blamed_on(node):
             if not declaration.is_class:
                 return functools.partial(declaration.target, **values) if values else declaration.target
-            instance = declaration.target(**values)
-            if self.train and not self.has_weights and hasattr(instance, "initialise"):
-                with torch.no_grad():
-                    instance.initialise()
-            return instance
+            return declaration.target(**values)
 
     def _add_encoder(self, node: Node) -> None:
         saved = self.fitted.get(node.name)
@@ -191,12 +179,11 @@ class _Builder:
             raise Mistake(node.problem("was not fitted in this run. An encoder can only be added to a new run."))
         elif self.train and not node.common.like:
             encoding.fit(self.graph, node, self.train)
-        node.call = getattr(node.instance, "expand", None)
         for dataset in sorted(node.cover.datasets):
             if self.train:
                 rows = self.train[self.graph.datasets[dataset]]
                 encoded = encoding.encode(self.graph, node, [rows.taking(slice(ROWS))])
-                stored, index = EncodedStream(encoded, node.call), np.arange(ROWS) % min(ROWS, rows.size)
+                stored, index = EncodedStream(encoded, node.hooks.expand), np.arange(ROWS) % min(ROWS, rows.size)
                 with blamed_on(node):
                     sample = stored.expanded(stored.gather(torch.from_numpy(index), stored.longest(index)))
                     spec = self._described(node, spec_of(sample))
@@ -207,41 +194,55 @@ class _Builder:
         self._publish(node, node.name, spec.but(timeline=node.name if spec.is_sequence else None))
 
     def _add_function(self, node: Node) -> None:
-        call = adapt_inputs(node, self.specs)
-        ports_of = [node.declaration.inputs[name].port for name, streams in node.inputs.items() for _ in streams]
-        matched = [bool(p.matched) and self.specs[s].is_sequence for p, s in zip(ports_of, node.sources, strict=True)]
-        is_routed = len(self.graph.datasets) > 1 or any(cover.masks for cover in self.graph.covers.values())
-        if is_routed and sum(matched) > 1 and not node.declaration.covers_any:
-            call = evenly_padded(call, matched)
-        for number, dataset in enumerate(sorted(node.cover.datasets)):
+        node.adapters = self._input_adapters(node)
+        names: list[str] = []
+        for dataset in sorted(node.cover.datasets):
             values: list[Any] = [self.samples.get((stream, dataset)) for stream in node.sources]
             if node.declaration.covers_any:
                 values = self._partials(node, values)
-            if number == 0:
-                ports = dry_run(node, call, values)
-                names = [node.name, *(f"{node.name}.{port}" for port in ports[1:])]
-            assert node.call
+            if not names:
+                _first, *other_ports = dry_run(node, values)
+                names = [node.name, *(f"{node.name}.{port}" for port in other_ports)]
             result = node.call(*values)
-            outputs = dict(zip(names, result if names[1:] else [result], strict=True))
+            outputs = dict(zip(names, result if len(names) > 1 else [result], strict=True))
             self.samples |= {(name, dataset): output for name, output in outputs.items()}
-        if node.role != MODEL:
-            self._publish(node, node.name, Spec("float"))
-            self._learn_meaning(node)
-            self._check_ranges(node)
-            if isinstance(result, Gathered) and self.train:
-                _try_finishing(node, result)
-            if node.is_mean and node.call:
-                node.call = in_own_units(node.call, [self.specs[stream].scale for stream in node.sources])
-            return
+        if node.role == MODEL:
+            self._publish_outputs(node, values, outputs)
+        else:
+            self._publish_score(node, result)
+
+    def _input_adapters(self, node: Node) -> list[Adapter]:
+        adapters = input_adapters(node, self.specs)
+        matched = [
+            bool(node.declaration.inputs[name].port.matched) and self.specs[stream].is_sequence
+            for name, streams in node.inputs.items()
+            for stream in streams
+        ]
+        is_routed = len(self.graph.datasets) > 1 or any(cover.masks for cover in self.graph.covers.values())
+        if is_routed and sum(matched) > 1 and not node.declaration.covers_any:
+            adapters.append(functools.partial(evenly_padded, matched))
+        return adapters
+
+    def _publish_score(self, node: Node, result: Any) -> None:
+        self._publish(node, node.name, Spec("float"))
+        self._learn_meaning(node)
+        self._check_ranges(node)
+        if isinstance(result, Gathered) and self.train:
+            _try_finishing(node, result)
+        scales = [self.specs[stream].scale for stream in node.sources]
+        if node.is_mean and any(scales):
+            node.adapters.append(in_own_units(scales))
+
+    def _publish_outputs(self, node: Node, values: list[Any], outputs: dict[str, Value]) -> None:
         for name, output in outputs.items():
             spec = spec_of(output)
             if isinstance(output, Padded):
-                same = (
-                    s
-                    for s, v in zip(node.sources, values, strict=True)
-                    if isinstance(v, Padded) and v.lengths is output.lengths
+                same_lengths = (
+                    self.specs[stream].timeline
+                    for stream, value in zip(node.sources, values, strict=True)
+                    if isinstance(value, Padded) and value.lengths is output.lengths
                 )
-                spec = spec.but(timeline=next((self.specs[stream].timeline for stream in same), name))
+                spec = spec.but(timeline=next(same_lengths, name))
             if name == node.name:
                 given = values[0]
                 same_values = isinstance(given, Tensor | Padded) and is_view(tensor_of(output), tensor_of(given))
@@ -264,7 +265,8 @@ class _Builder:
             if self.specs[stream].size in (spec.item_shape[:1] + spec.item_shape[-1:]):
                 return spec.meaning_from(self.specs[stream])
         source = self.specs[node.sources[0]]
-        if not node.weights and not node.sources[1:] and (source.shape, source.element) == (spec.shape, spec.element):
+        keeps_type = (source.shape, source.element) == (spec.shape, spec.element)
+        if keeps_type and not node.weights and len(node.sources) == 1:
             spec = spec.meaning_from(source).but(scale=None, prepared_for=source.prepared_for)
         if same_values:
             return spec.but(ending=source.ending, scale=source.scale if source.width == spec.width else None)
@@ -272,7 +274,7 @@ class _Builder:
 
     def _learn_meaning(self, node: Node) -> None:
         """A prediction that was sized by number still scores its target's classes, or is in its target's units."""
-        if getattr(node.instance, "compares_rows", False):
+        if node.hooks.compares_rows:
             return
         for stream, other in itertools.permutations(node.sources[:2], 2):
             prediction, target = self.specs[stream], self.specs[other]
@@ -298,8 +300,7 @@ class _Builder:
             self.specs[scorer.sources[0]].require_scores()
 
     def _described(self, node: Node, spec: Spec) -> Spec:
-        describe = getattr(node.instance, "describe", None)
-        described: Spec = describe(spec) if inspect.ismethod(describe) else spec
+        described: Spec = node.hooks.describe(spec) if node.hooks.describe else spec
         return described
 
     def _publish(self, node: Node, stream: str, spec: Spec) -> None:

@@ -38,4 +38,4 @@ def _state(node: Node) -> Any:
     for name, tensor in tensors:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return getattr(node.instance, "fitted", None), digest.hexdigest()
+    return node.hooks.fitted, digest.hexdigest()

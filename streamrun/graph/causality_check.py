@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from streamrun.errors import Mistake
+from streamrun.graph import random_state
 from streamrun.graph.declaration import ENCODER, MODEL
-from streamrun.graph.dry_run import random_state_kept
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 from streamrun.graph.spec import Spec
@@ -25,10 +25,12 @@ def require_causal(graph: Graph, loss: Node, samples: Mapping[str, Any]) -> None
         return
     for name in (node.name for node in nodes if node.role == ENCODER):
         tokens, vocabulary = samples[name], graph.specs[name].vocabulary
-        if not vocabulary or not _is_ahead(*(_words(samples[s], graph.specs[s]) for s in (target, name))):
+        target_words = _words(samples[target], graph.specs[target])
+        if not vocabulary or not _is_ahead(target_words, _words(tokens, graph.specs[name])):
             continue
         other = torch.cat([tokens.values[:, :1], (tokens.values[:, 1:] + 1) % len(vocabulary)], 1)
-        before, after = (_run(models, {**samples, name: Padded(ids, tokens.lengths)}) for ids in (tokens.values, other))
+        before = _run(models, dict(samples))
+        after = _run(models, {**samples, name: Padded(other, tokens.lengths)})
         if _first_step_differs(before[prediction], after[prediction]):
             culprit = next(n for n in models if any(_first_step_differs(before[s], after[s]) for s in n.outputs))
             message = f"lets a step see later ones of '{name}', and '{loss.name}' asks it for the next."
@@ -60,11 +62,9 @@ def _is_ahead(targets: list[list[str]], tokens: list[list[str]]) -> bool:
 
 @torch.no_grad()
 def _run(models: list[Node], streams: dict[str, Any]) -> dict[str, Any]:
-    with random_state_kept():
+    with random_state.preserved():
         for node in models:
-            assert node.call
-            result = node.call(*(streams[name] for name in node.sources))
-            streams.update(zip(node.outputs, result if node.outputs[1:] else [result], strict=True))
+            streams.update(node.by_stream(node.call(*(streams[name] for name in node.sources))))
     return streams
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from streamrun.config.signature import Argument, Parameters, arguments_of, constructor_arguments, evaluated
 from streamrun.config.values import Count
@@ -81,7 +81,9 @@ class Declaration:
         """As far as annotations tell. The dry run has the last word."""
         if not self.function:
             return EXPORTER if self.exports else ENCODER
-        return LOSS if self.returns is Loss else METRIC if self.returns in (Score, Gathered) else MODEL
+        if self.returns is Loss:
+            return LOSS
+        return METRIC if self.returns in (Score, Gathered) else MODEL
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -107,7 +109,7 @@ def _tensor_function(target: Any) -> Callable[..., Any] | None:
         return target
     forward = getattr(target, "forward", None)
     if forward is not None:
-        return None if forward.__name__ == "_forward_unimplemented" else forward
+        return None if forward is nn.Module.forward else forward
     return next((vars(base)["__call__"] for base in target.__mro__ if "__call__" in vars(base)), None)
 
 

@@ -19,6 +19,7 @@ class EncodedStream:
         if isinstance(encoded, Ragged):
             self.values, self.lengths = encoded
             self.host_lengths = self.lengths.numpy()
+            self.max_length = int(self.host_lengths.max(initial=1))
             self.starts = self.lengths.cumsum(0) - self.lengths
             if not len(self.values):
                 self.values = self.values.new_zeros(1, *self.values.shape[1:])
@@ -26,8 +27,9 @@ class EncodedStream:
             self.values = encoded
 
     def to(self, device: torch.device) -> None:
-        for name in ("values", "lengths", "starts") if self.is_sequence else ("values",):
-            setattr(self, name, getattr(self, name).to(device))
+        self.values = self.values.to(device)
+        if self.is_sequence:
+            self.lengths, self.starts = self.lengths.to(device), self.starts.to(device)
 
     def longest(self, index: np.ndarray) -> int:
         return int(self.host_lengths[index].max(initial=1)) if self.is_sequence else 0

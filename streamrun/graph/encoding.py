@@ -47,11 +47,14 @@ class AsTensor:
             raise column.mistake(index, message, of_element=True)
         if values.dtype in (np.float64, np.uint64):
             largest = np.finfo(np.float32).max if values.dtype == np.float64 else np.iinfo(np.int64).max
-            for index in np.flatnonzero(np.abs(values) > largest)[:1].tolist():
+            too_large = np.abs(values) > largest
+            if too_large.any():
+                index = int(too_large.argmax())
                 raise column.mistake(index, f"holds {values[index]}, which is too large for a tensor.", of_element=True)
         values = values.astype({"f": np.float32, "b": np.bool_}.get(values.dtype.kind, np.int64))
         values = values.reshape(-1, *(size for size in column.shape if size is not None))
-        return values if (lengths := column.lengths()) is None else Ragged(values, lengths)
+        lengths = column.lengths()
+        return values if lengths is None else Ragged(values, lengths)
 
 
 def columns_read(node: Node) -> list[str]:
@@ -64,14 +67,10 @@ def covered(graph: Graph, node: Node, rows: SplitRows) -> list[Rows]:
 
 def fit(graph: Graph, node: Node, train: SplitRows) -> None:
     """Components that are `like` this one add their columns, and so share its vocabulary."""
-    if not hasattr(node.instance, "fit"):
+    if not node.hooks.fit:
         return
-    each = []
-    for user in [
-        node,
-        *(other for other in graph.wiring.nodes.values() if other.valid and other.common.like == node.name),
-    ]:
-        each.append(_columns(graph, user, covered(graph, user, train)))
+    sharing = [other for other in graph.wiring.nodes.values() if other.valid and other.common.like == node.name]
+    each = [_columns(graph, user, covered(graph, user, train)) for user in (node, *sharing)]
     columns = [functools.reduce(operator.add, same) for same in zip(*filter(None, each), strict=False)]
 
     def make(_: Open | None = None) -> str:
@@ -83,7 +82,7 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
         return key_of(component_key(graph, node, with_state=False), read, [_outside(node, own) for own in each if own])
 
     # Through JSON at once, so that a fresh encoder and a loaded one cannot differ.
-    if getattr(node.instance, "refit", False):
+    if node.hooks.refit:
         node.instance.fitted = json.loads(make())
     else:
         large = _is_large(columns) or any(_is_costly(node, own) for own in each if own)
@@ -134,7 +133,7 @@ def key(graph: Graph, node: Node, parts: list[Rows]) -> str:
 
 def named_files(graph: Graph, node: Node, rows: SplitRows) -> list[str]:
     """Digests of the files that these rows' cells name, such as images."""
-    if not hasattr(node.instance, "files"):
+    if not node.hooks.files:
         return []
     read = set(columns_read(node))
     parts = [part for part in covered(graph, node, rows) if read <= set(part.source.table.column_names)]
@@ -151,7 +150,7 @@ def _columns(graph: Graph, node: Node, parts: list[Rows]) -> list[Column]:
 
 def _outside(node: Node, columns: list[Column]) -> list[str]:
     """Digests of the files that an encoder says it reads for these cells."""
-    if not hasattr(node.instance, "files"):
+    if not node.hooks.files:
         return []
     each_part = zip(*(column.parts for column in columns), strict=True)
     chunks = (
@@ -160,7 +159,7 @@ def _outside(node: Node, columns: list[Column]) -> list[str]:
         for chunk in chunks_of(part[0][1], [name for name, _ in part])
     )
     with blamed_on(node):
-        return [fingerprint_all(dict.fromkeys(node.instance.files(*arrange(node, chunk)))) for chunk in chunks]
+        return [fingerprint_all(dict.fromkeys(node.hooks.files(*arrange(node, chunk)))) for chunk in chunks]
 
 
 def _is_large(columns: list[Column]) -> bool:
@@ -168,7 +167,7 @@ def _is_large(columns: list[Column]) -> bool:
 
 
 def _is_costly(node: Node, columns: list[Column]) -> bool:
-    costly = getattr(node.instance, "costly", False)
+    costly = node.hooks.costly
     with blamed_on(node):
         return bool(costly(*arrange(node, columns)) if callable(costly) else costly)
 
@@ -187,7 +186,8 @@ def _encode_chunk(graph: Graph, node: Node, rows: Rows) -> tuple[Encoded, Counte
     with blamed_on(node), torch.no_grad():
         chosen = rows.taking(selected)
         result = node.instance.encode(*arrange(node, [Column(name, [chosen], notes) for name in columns_read(node)]))
-        if (given := len(result.lengths if isinstance(result, Ragged) else result)) != chosen.size:
+        given = len(result.lengths if isinstance(result, Ragged) else result)
+        if given != chosen.size:
             raise Mistake(f"should give one row for each of the {chosen.size:,} that it gets, and gave {given:,}.")
         if isinstance(result, Ragged):
             return Ragged(_tensor(result.values), _spread(_tensor(result.lengths).long(), selected)), notes

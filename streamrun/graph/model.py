@@ -1,95 +1,135 @@
-"""The part of a graph that some streams need, as a function of one batch."""
+"""The graph as an `nn.Module`."""
 
-from collections.abc import Container, Iterable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
+from torch import nn
+
+from streamrun.errors import Mistake, suggest
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
-from streamrun.graph.routing import Routes, RowSubset, Spans, cut, rows_in, spans
+from streamrun.graph.planning import Planner, Turn
+from streamrun.graph.routing import Routes, RowSubset, cut
+from streamrun.graph.values import tensor_of
 
 
 class ComponentError(Exception):
     """A component raised during the run. The exception is the cause."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node.name)
-        self.node = node
+    def __init__(self, name: str) -> None:
+        super().__init__(f"in the component '{name}'")
+        self.name = name
 
 
-class Program:
-    def __init__(self, graph: Graph, streams: Iterable[str], given: Container[str] = ()) -> None:
-        """`given` are the streams that a store provides."""
-        self.graph = graph
-        streams = list(streams)
-        # An encoder's rows are stored whole, so one with a mask needs that, and takes a turn here to apply it.
-        masks = [node.mask for node in graph.needed(streams) if node.role == ENCODER and node.mask]
-        computed = {node for node in graph.needed([*streams, *masks], given) if node.role != ENCODER}
-        self.nodes = [
-            node for node in graph.needed(streams) if node in computed or (node.role == ENCODER and node.mask)
-        ]
-        self.routed = len(graph.datasets) > 1 or any(n.cover.masks or n.declaration.covers_any for n in self.nodes)
-        self._turns = lru_cache(maxsize=256)(self._plan_turns)
+class Model(nn.Module):
+    """Each component that is a module is a child under its own name, so a weight's key is `component.weight`."""
 
-    def blocker(self) -> str | None:
-        """Why a CUDA graph cannot replay this, naming the component."""
-        for node in self.nodes:
-            if reason := "runs on the rows that a mask picks" if node.cover.masks else node.blocker:
-                return f"'{node.name}' {reason}"
-        return None
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._planner = Planner(graph)
+        for node in graph.nodes.values():
+            if node.module is not None and not node.common.like:
+                self[node.name] = node.module
+        self.eval()
 
-    def run(self, streams: dict[str, Any], counts: tuple[int, ...]) -> Routes:
-        """Adds to the stored `streams` all that is computed from them. A stream with no rows stays absent."""
-        routes = Routes(counts, streams, self.graph.covers, self.graph.device)
-        for node, pieces in self._turns(counts) if streams else ():
-            values: Any
-            if pieces == ():
-                values = [streams[name] for name in node.sources]
-            elif pieces:
-                values = [
-                    cut(streams[s], own) if own else streams[s] for s, own in zip(node.sources, pieces, strict=True)
-                ]
-            elif node.role == ENCODER:
-                self._apply_mask(node, routes)
-                continue
-            elif node.declaration.covers_any:
-                values = routes.any_rows(node.name, node.sources, node.cover)
-            else:
-                values = routes.shared_rows(node.sources, node.cover)
-            if values is None:
-                continue
-            try:
-                result = node.call(*values)  # type: ignore[misc]
-            except Exception as error:
-                raise ComponentError(node) from error
-            if len(node.outputs) == 1:
-                streams[node.name] = result
-            else:
-                streams.update(zip(node.outputs, result, strict=True))
-        return routes
+    def __getitem__(self, name: str) -> nn.Module:
+        module = self._component(self._planner.graph.nodes[name]) if name in self._planner.graph.nodes else None
+        if not isinstance(module, nn.Module):
+            raise KeyError(f"no component that is a module is named '{name}'.{suggest(name, self._modules)}")
+        return module
 
-    def _plan_turns(self, counts: tuple[int, ...]) -> list[tuple[Node, tuple[Spans, ...] | None]]:
-        """The components that run on a batch with these counts, each with the spans of its rows in every input.
+    def __setitem__(self, name: str, module: nn.Module) -> None:
+        # `add_module` would refuse a component that is named like one of our methods, such as `half` or `train`.
+        self._modules[name] = module
 
-        An input that is taken whole has no spans, and neither has a component whose inputs all are. Where only the
-        batch itself can tell, there is None.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":  # the mode, also where a component has this name
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def forward(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None, counts: tuple[int, ...] | None = None
+    ) -> dict[str, Any]:
+        """Returns the inputs and every stream that it computed on the way to `outputs`, by name.
+
+        `inputs` are encoded streams. Without `outputs`, it computes all that they are enough for. With several data
+        sets, `counts` says how many rows are of each, in the config's order. A stream that covers none is absent.
         """
-        turns: list[tuple[Node, tuple[Spans, ...] | None]] = []
-        for node in self.nodes:
-            if not self.routed:
-                turns.append((node, ()))
-            elif node.cover.masks or node.declaration.covers_any:
-                turns.append((node, None))
-            elif size := rows_in(counts, node.cover.datasets):
-                among = (self.graph.covers[name].datasets for name in node.sources)
-                pieces = tuple(
-                    spans(counts, own, node.cover.datasets) if rows_in(counts, own) > size else () for own in among
-                )
-                turns.append((node, pieces if any(pieces) else ()))
-        return turns
+        streams = dict(inputs)
+        if not streams:
+            return streams
+        plan = self._planner.plan(None if outputs is None else tuple(outputs), tuple(inputs))
+        routes = self._routes(streams, counts) if plan.is_routed else None
+        for turn in plan.turns(routes.counts if routes else ()):
+            node = turn.node
+            if routes and node.role == ENCODER:
+                _apply_mask(node, routes)
+                continue
+            values = _routed_inputs(turn, routes) if routes else [streams[name] for name in node.sources]
+            if values is not None:
+                streams.update(node.by_stream(self.run_component(node, values)))
+        return streams
 
-    def _apply_mask(self, node: Node, routes: Routes) -> None:
-        whole = routes.streams.pop(node.name, None)
-        if routes.size(node.cover):
-            routes.streams[node.name] = routes.narrow(whole, RowSubset(node.cover.datasets), node.cover)
+    def run_component(self, node: Node, values: Sequence[Any]) -> Any:
+        try:
+            return node.adapted(self._component(node))(*values)
+        except Exception as error:
+            raise ComponentError(node.name) from error
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen components stay in evaluation mode."""
+        super().train(mode)
+        for name in self:
+            if self._planner.graph.nodes[name].common.freeze:
+                self[name].eval()
+        return self
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Like `load_state_dict`. It ignores other components' weights, and a misfit is a mistake in the config."""
+        for name in self:
+            prefix = f"{name}."
+            own = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+            if misfit := load_or_explain(self[name], own):
+                raise Mistake(self._planner.graph.nodes[name].problem(f"the saved weights do not fit: {misfit}"))
+
+    def _component(self, node: Node) -> Any:
+        """Looked up on each call, so that a copy of the model, or a module put in another's place, takes effect."""
+        return self._modules.get(node.common.like or node.name, node.instance)
+
+    def _routes(self, streams: dict[str, Any], counts: tuple[int, ...] | None) -> Routes:
+        graph, first = self._planner.graph, tensor_of(next(iter(streams.values())))
+        if counts is None and len(graph.datasets) > 1:
+            raise ValueError(f"give 'counts', the number of rows of each data set: {', '.join(graph.datasets)}.")
+        return Routes(counts or (len(first),), streams, graph.covers, first.device)
+
+
+def load_or_explain(module: nn.Module, weights: Mapping[str, Any]) -> str | None:
+    """Loads a state dict. Returns why it does not fit, if it does not."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        _heading, *reasons = str(error).splitlines()
+        return " ".join(reason.strip() for reason in reasons) or str(error)
+    return None
+
+
+def _routed_inputs(turn: Turn, routes: Routes) -> Sequence[Any] | None:
+    """A component's inputs, cut to the rows that it runs on. None if the batch has no such rows."""
+    node = turn.node
+    if turn.spans is not None:
+        wholes = [routes.streams[name] for name in node.sources]
+        return [cut(whole, spans) if spans else whole for whole, spans in zip(wholes, turn.spans, strict=True)]
+    if node.declaration.covers_any:
+        return routes.any_rows(node.name, node.sources, node.cover)
+    return routes.shared_rows(node.sources, node.cover)
+
+
+def _apply_mask(encoder: Node, routes: Routes) -> None:
+    whole = routes.streams.pop(encoder.name, None)
+    if routes.size(encoder.cover):
+        routes.streams[encoder.name] = routes.narrow(whole, RowSubset(encoder.cover.datasets), encoder.cover)

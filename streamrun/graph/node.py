@@ -12,8 +12,12 @@ from streamrun.config.tree import Items, Map, Text, place_of
 from streamrun.config.values import FilePath, OneOrMore, Positive, Ramp, Section
 from streamrun.errors import Mistake, Problem, Problems, nearest, suggest
 from streamrun.graph.declaration import FROM_UPSTREAM, Declaration
+from streamrun.graph.protocols import Hooks
 from streamrun.graph.routing import RowSubset
 from streamrun.plugins import Catalog
+
+Call = Callable[..., Any]
+Adapter = Callable[[Call], Call]
 
 
 class Load(Section):
@@ -63,8 +67,10 @@ class Node:
     # From building:
     instance: Any = None
     outputs: list[str] = field(default_factory=list)
-    call: Callable[..., Any] | None = None  # from the values of `sources` to its output, or a tuple of several
-    blocker: str | None = None  # why a CUDA graph cannot hold it
+    hooks: Hooks = field(default_factory=Hooks)
+    adapters: list[Adapter] = field(default_factory=list)  # the innermost first
+    capture_blocker: str | None = None  # why a step that runs it cannot be replayed
+    keeps_python_state: bool = False
     activations_per_row: float = 0  # elements computed for each row
     is_mean: bool = False  # a loss or metric that returns one number, and no total and count
     takes_scores: bool = False  # it gives its first input to one of torch's losses on unnormalised scores
@@ -81,6 +87,21 @@ class Node:
     @property
     def weights(self) -> list[nn.Parameter]:
         return [] if self.module is None else list(self.module.parameters())
+
+    def adapted(self, component: Call) -> Call:
+        """A component as a function from the values of `sources` to its output, or to a tuple of several."""
+        for adapter in self.adapters:
+            component = adapter(component)
+        return component
+
+    def call(self, *values: Any) -> Any:
+        return self.adapted(self.instance)(*values)
+
+    def by_stream(self, result: Any) -> dict[str, Any]:
+        """What a call returned, by the names of its streams."""
+        if len(self.outputs) == 1:
+            return {self.name: result}
+        return dict(zip(self.outputs, result, strict=True))
 
     def problem(self, message: str, *path: str) -> Problem:
         return Problem(message, place_of(self.tree, *path), ".".join([self.key, *path]))
@@ -142,8 +163,9 @@ def _parameters(node: Node) -> dict[str, Any]:
     own = node.tree.without(SHARED_KEYS)
     if node.common.like is None:
         return node.declaration.parameters.read(own, node.key, SHARED_KEYS, later=FROM_UPSTREAM)
-    for key in own:
-        raise Mistake(node.problem(f"has no effect: the parameters are those of '{node.common.like}'.", key))
+    if own:
+        message = f"has no effect: the parameters are those of '{node.common.like}'."
+        raise Mistake(node.problem(message, next(iter(own))))
     return {}
 
 
@@ -151,8 +173,9 @@ def _assign_ports(declaration: Declaration, written: Any) -> dict[str, list[Text
     ports = declaration.inputs
     listed = f"{declaration.name} takes: {', '.join(ports)}."
     if isinstance(written, Map):
-        for name in written.keys() - ports.keys():
-            raise Mistake(f"{declaration.name} has no port '{name}'.{suggest(name, ports)}")
+        for name in written:
+            if name not in ports:
+                raise Mistake(f"{declaration.name} has no port '{name}'.{suggest(name, ports)}")
         assigned = {port: _names(written[port]) for port in ports if written.get(port)}
     elif written and sum(port.many for port in ports.values()) > 1:
         raise Mistake(f"should be a map from port to streams. {listed}")
@@ -160,13 +183,14 @@ def _assign_ports(declaration: Declaration, written: Any) -> dict[str, list[Text
         assigned, names = {}, _names(written) if written else []
         for name, port in ports.items():
             if names:
-                assigned[name], names = (names, []) if port.many else (names[:1], names[1:])
+                taken = len(names) if port.many else 1
+                assigned[name], names = names[:taken], names[taken:]
         if names:
             raise Mistake(f"'{names[0]}' is one too many. {listed}")
     for name, port in ports.items():
         if port.required and name not in assigned:
             raise Mistake(f"needs a stream for '{name}'. {listed}")
-        if not port.many and assigned.get(name, [])[1:]:
+        if not port.many and len(assigned.get(name, [])) > 1:
             raise Mistake(f"'{name}' takes one stream, not a list.")
     if not assigned:
         raise Mistake(f"needs a stream. {listed}")

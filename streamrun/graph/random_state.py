@@ -1,12 +1,16 @@
 """The random state of torch, NumPy and Python, any of which a component may draw from."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from streamrun.seeds import generator
+
+_CPU = torch.device("cpu")
 
 
 def seed_all(device: torch.device, seed: int, *purpose: str | int) -> None:
@@ -37,6 +41,19 @@ def set_state(device: torch.device, state: dict[str, Any]) -> None:
             source.set_state(state[kind])
 
 
+@contextmanager
+def preserved(device: torch.device = _CPU) -> Iterator[None]:
+    """Whatever the block draws or seeds, the random state is as before when it ends."""
+    state = get_state(device)
+    try:
+        yield
+    finally:
+        set_state(device, state)
+
+
 def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
-    on_gpu = {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
-    return {"cpu": torch.default_generator} | on_gpu
+    generators = {"cpu": torch.default_generator}
+    if device.type == "cuda":
+        torch.cuda.init()  # until then, torch has made no generators for it
+        generators["cuda"] = torch.cuda.default_generators[device.index]
+    return generators

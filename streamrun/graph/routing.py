@@ -36,7 +36,8 @@ def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]
     for dataset in sorted(among):
         stop = start + counts[dataset]
         if dataset in wanted and stop > start:
-            found.append((found.pop()[0] if found and found[-1][1] == start else start, stop))
+            joins_last = found and found[-1][1] == start
+            found.append((found.pop()[0] if joins_last else start, stop))
         start = stop
     return tuple(found)
 

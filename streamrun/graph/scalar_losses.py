@@ -2,35 +2,39 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from streamrun.errors import Mistake
+from streamrun.graph.node import Adapter, Call
 from streamrun.graph.spec import Scale
 from streamrun.graph.values import Loss, Padded, Score, map_rows, rows_at, tensor_of
 
 
-def as_sums(call: Callable[..., Any], values: Sequence[Any]) -> Callable[..., Loss | Score]:
-    """A loss if a gradient flows through it on these rows, and otherwise a metric."""
+def as_sums(call: Call, values: Sequence[Any]) -> Adapter:
+    """Makes it a loss if a gradient flows through it on these rows, and otherwise a metric."""
     with torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        tracked = (map_rows(lambda rows: rows.detach().requires_grad_(rows.is_floating_point()), v) for v in values)
+        tracked = [map_rows(_with_gradient, value) for value in values]
         kind = Loss if call(*tracked).requires_grad else Score
     _require_mean(call, values, kind is Loss)
 
-    def sums(*values: Any) -> Loss | Score:
-        rows = tensor_of(values[0]).shape[0]
-        return kind(call(*values) * rows, rows)
+    def adapter(mean: Call) -> Call:
+        def sums(*values: Any) -> Loss | Score:
+            rows = tensor_of(values[0]).shape[0]
+            return kind(mean(*values) * rows, rows)
 
-    return sums
+        return sums
+
+    return adapter
 
 
-def in_own_units(call: Callable[..., Any], scales: Sequence[Scale | None]) -> Callable[..., Any]:
+def in_own_units(scales: Sequence[Scale | None]) -> Adapter:
     """One number cannot be turned back into the target's units, so its inputs are."""
 
-    @functools.cache  # a CUDA graph cannot copy from the host
+    @functools.cache  # a replayed step cannot copy from the host
     def constants(scale: Scale, device: torch.device) -> tuple[Tensor, ...]:
         return torch.tensor(scale, dtype=torch.float32, device=device).unbind()
 
@@ -41,10 +45,17 @@ def in_own_units(call: Callable[..., Any], scales: Sequence[Scale | None]) -> Ca
         own = tensor_of(value).float() * std + mean
         return Padded(own, value.lengths) if isinstance(value, Padded) else own
 
-    return (lambda *values: call(*map(restored, values, scales))) if any(scales) else call
+    def adapter(call: Call) -> Call:
+        return lambda *values: call(*map(restored, values, scales))
+
+    return adapter
 
 
-def _require_mean(call: Callable[..., Any], values: Sequence[Any], is_loss: bool) -> None:
+def _with_gradient(rows: Tensor) -> Tensor:
+    return rows.detach().requires_grad_(rows.is_floating_point())
+
+
+def _require_mean(call: Call, values: Sequence[Any], is_loss: bool) -> None:
     """A loss may compare rows on purpose, as a contrastive one does."""
 
     def on(rows: Tensor) -> Tensor:

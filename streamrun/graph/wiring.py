@@ -95,6 +95,14 @@ class Wiring:
         named = [node.common.like, *(node.parameters.get(name) for name in node.declaration.references)]
         return [*(stream.partition(".")[0] for stream in streams if not column_of(stream)), *filter(None, named)]
 
+    def with_upstream(self, names: Iterable[str]) -> set[str]:
+        """These components, and all that they need."""
+        needed = set(names)
+        for node in reversed(self.nodes.values()):
+            if node.name in needed:
+                needed.update(self.upstream(node))
+        return needed
+
     def _connect(self, node: Node, problems: Problems) -> None:
         def stream(name: str, key: str) -> str:
             place = name.origin.place if isinstance(name, Text) else place_of(node.tree, key)
@@ -137,7 +145,8 @@ class Wiring:
         needs = {name: [up for up in self.upstream(node) if up in self.nodes] for name, node in self.nodes.items()}
         while True:
             try:
-                (sorter := TopologicalSorter(needs)).prepare()
+                sorter = TopologicalSorter(needs)
+                sorter.prepare()
                 break
             except CycleError as error:
                 cycle = error.args[1]
@@ -159,7 +168,8 @@ class Wiring:
         return order
 
     def _cover(self, node: Node) -> RowSubset:
-        if (only := node.common.only) == []:
+        only = node.common.only
+        if only == []:
             raise Mistake(node.problem("names no data set, so it would never run.", "only"))
         if only and not set(only) <= set(self.datasets):  # what is left over is 'all'
             only = None

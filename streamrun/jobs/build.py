@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from streamrun.components.foreign_metrics import adapted
 from streamrun.config.checking import plain
 from streamrun.config.experiment import Experiment, read_experiment
 from streamrun.config.layers import COMMAND_LINE, Overrides
+from streamrun.config.training import Training
 from streamrun.data.dataset import Dataset, Rows
 from streamrun.data.dataset_config import SPLITS, declare_dataset
+from streamrun.engine import fast
 from streamrun.engine.device import choose_device, choose_scoring_batch_size, choose_threads
 from streamrun.engine.factories import Choice
 from streamrun.engine.optim import choose_optimizer
@@ -18,9 +22,11 @@ from streamrun.engine.schedule import ScheduleChoice, choose_schedule
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.build import build
 from streamrun.graph.graph import Graph
+from streamrun.graph.model import Model
 from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
+from streamrun.jobs.pruning import needed_components
 from streamrun.jobs.tracking import TrackerChoice, choose_trackers
 from streamrun.jobs.warm_start import WarmStart
 from streamrun.jobs.warm_start_seed import source_run_seed
@@ -44,15 +50,19 @@ def reader_catalog(folders: Sequence[Path] = ()) -> Catalog:
 
 @dataclass
 class Setup:
+    """An experiment's model and data."""
+
     experiment: Experiment
     datasets: dict[str, Dataset]
     graph: Graph
-    optimizer: Choice
-    schedule: ScheduleChoice | None
+    model: Model
     components: Catalog
     readers: Catalog
-    trackers: list[TrackerChoice]
-    loads: WarmStart
+    warm_start: WarmStart
+
+    @property
+    def training(self) -> Training:
+        return self.experiment.training
 
     @property
     def splits(self) -> list[str]:
@@ -63,19 +73,34 @@ class Setup:
             raise Mistake(f"there is no {split} split. The config has: {', '.join(self.splits)}.")
         return {name: dataset.rows(split) for name, dataset in self.datasets.items() if split in dataset.config.splits}
 
+    def to(self, device: torch.device) -> None:
+        self.graph.device = device
+        self.model.to(device)
+
+
+@dataclass
+class TrainingSetup(Setup):
+    """With the choices that only training needs."""
+
+    optimizer: Choice
+    schedule: ScheduleChoice | None
+    trackers: list[TrackerChoice]
+
     def resolved(self) -> dict[str, Any]:
         """The config with everything that was left to a default, a draw or the machine written out."""
         experiment, nodes = self.experiment, self.graph.nodes
-        torch_parts = {"optimizer": self.optimizer.saved(), "schedule": self.schedule and self.schedule.saved()}
+        choices = {
+            "optimizer": self.optimizer.saved(),
+            "schedule": self.schedule.saved() if self.schedule else None,
+            "trackers": [tracker.saved() for tracker in self.trackers],
+        }
         return {
             "name": experiment.name,
             "seed": experiment.seed,
             "parameters": experiment.parameters,
             "data": {name: dataset.config.saved() for name, dataset in self.datasets.items()},
             "pipeline": {name: nodes[name].saved() for name in experiment.pipeline if name in nodes},
-            "training": plain(experiment.training)
-            | torch_parts
-            | {"trackers": [each.saved() for each in self.trackers]},
+            "training": plain(experiment.training) | choices,
         }
 
 
@@ -83,36 +108,88 @@ def prepare(
     config: Config,
     overrides: Overrides = (),
     *,
-    streams: Sequence[str] = (),
-    prune: bool = False,
     fitted: Mapping[str, Any] | None = None,
-    read_data: bool = True,
     folders: Sequence[Path] = (),
     seed: int | None = None,
-) -> Setup:
-    """Checks and builds an experiment.
+) -> TrainingSetup:
+    """Checks and builds an experiment for training.
 
-    `streams` are names that the caller will ask for; with `prune`, only what they need is built.
-    `fitted` is a run's `Graph.fitted()`. With it, `read_data` may be False, and a split is then read only on use.
+    `fitted` is the `Graph.fitted()` of a run that goes on.
     `folders` are searched for the user's modules before those of the config.
     `seed` serves where the config has none and loads from no run, in place of a new draw.
     """
     problems = Problems()
+    experiment = _read_experiment(config, overrides, problems, is_new=not fitted, seed=seed)
+    _require_watched_scores(experiment, problems)
+    setup = _build(experiment, problems, fitted=fitted, folders=folders)
+    with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
+        optimizer = choose_optimizer(experiment, setup.components)
+    with problems.collect(experiment.place("training.schedule"), "training.schedule"):
+        schedule = choose_schedule(experiment, setup.components)
+    trackers = choose_trackers(experiment, setup.components, problems)
+    problems.raise_any()
+    setup.warm_start.refuse_seen_rows(setup.graph, setup.datasets.values())
+    return TrainingSetup(**vars(setup), optimizer=optimizer, schedule=schedule, trackers=trackers)
+
+
+def prepare_model(
+    config: Config,
+    overrides: Overrides = (),
+    *,
+    streams: Sequence[str] = (),
+    prune: bool = False,
+    fitted: Mapping[str, Any] | None = None,
+    read_data: bool = True,
+) -> Setup:
+    """Checks and builds an experiment's model, and leaves its optimizer, schedule and trackers unread.
+
+    `streams` are names that the caller will ask for. With `prune`, only what they need is built or, without
+    `streams`, what the exporters need.
+    `fitted` is a run's `Graph.fitted()`. With it, `read_data` may be False, and a split is then read only on use.
+    """
+    problems = Problems()
+    experiment = _read_experiment(config, overrides, problems, is_new=not fitted)
+    setup = _build(experiment, problems, fitted=fitted, streams=streams, prune=prune, read_data=read_data)
+    problems.raise_any()
+    if read_data:
+        setup.warm_start.refuse_seen_rows(setup.graph, setup.datasets.values())
+    return setup
+
+
+def _read_experiment(
+    config: Config, overrides: Overrides, problems: Problems, is_new: bool, seed: int | None = None
+) -> Experiment:
     experiment = None
     with problems.collect():
         experiment = read_experiment(config, overrides, problems)
     if experiment is None:
         raise Mistake(*problems.found)
-    if not fitted and (lent := source_run_seed(experiment)) is not None:
-        experiment.seed = lent
+    inherited_seed = source_run_seed(experiment) if is_new else None
+    if inherited_seed is not None:
+        experiment.seed = inherited_seed
     elif seed is not None and experiment.tree.get("seed") is None:
         experiment.seed = seed
-    components, readers = (catalog([*folders, *experiment.folders]) for catalog in (component_catalog, reader_catalog))
-    nodes, disabled = declare_nodes(experiment.pipeline, components, problems)
+    return experiment
+
+
+def _build(
+    experiment: Experiment,
+    problems: Problems,
+    *,
+    fitted: Mapping[str, Any] | None,
+    folders: Sequence[Path] = (),
+    streams: Sequence[str] = (),
+    prune: bool = False,
+    read_data: bool = True,
+) -> Setup:
+    """Builds all that has no mistake, and adds the others to `problems`."""
+    training, folders = experiment.training, [*folders, *experiment.folders]
+    components, readers = component_catalog(folders), reader_catalog(folders)
+    of_components = Problems()
+    nodes, disabled = declare_nodes(experiment.pipeline, components, of_components)
     _refuse_overrides_of(disabled, experiment, problems)
-    if read_data:
-        _require_watched_scores(experiment, problems)
-    wanted = wanted_columns(nodes, [*streams, *experiment.training.streams_named()])
+
+    wanted = wanted_columns(nodes, [*streams, *training.streams_named()])
     datasets = {
         str(name): Dataset(declare_dataset(str(name), tree, readers, problems), wanted, experiment.seed)
         for name, tree in experiment.data.items()
@@ -121,32 +198,35 @@ def prepare(
     columns = {name: _columns(train.get(name), None if read_data else fitted, name) for name in datasets}
     wiring = Wiring(nodes, experiment.pipeline, disabled, columns or {"": None})
     wiring.connect(problems)
+
     asked = []
     for name in streams:
         with problems.collect(COMMAND_LINE):
             asked.append(wiring.resolve(name))
-    loads = WarmStart(wiring, fitted, problems)
-    encoders = fitted["encoders"] if fitted else loads.encoders
-    graph = build(wiring, train, encoders, experiment.seed, problems, asked if prune else None, bool(fitted))
-    loads.apply(graph, problems)
+    needed = None
+    if prune:
+        outline = fitted["wiring"] if fitted else {}
+        exporters = [name for name in experiment.pipeline if name not in outline]
+        needed = needed_components(wiring, asked if streams else exporters, outline)
+    # A trained run predicts without the library of a metric, for example.
+    overridden = {override.key.split(".")[1] for override in experiment.overrides if "." in override.key}
+    unused = experiment.pipeline.keys() - needed - overridden if fitted and needed is not None else set()
+    for problem in of_components.found:
+        if not any(f"{problem.key}.".startswith(f"pipeline.{name}.") for name in unused):
+            problems.add(*problem)
 
-    optimizer = schedule = None
-    with problems.collect(experiment.place("training.optimizer"), "training.optimizer"):
-        optimizer = choose_optimizer(experiment, components)
-    with problems.collect(experiment.place("training.schedule"), "training.schedule"):
-        schedule = choose_schedule(experiment, components)
-    # A trained run is used where its trackers may not be installed.
-    trackers = choose_trackers(experiment, components, problems) if read_data else []
-    training = experiment.training
+    warm_start = WarmStart(wiring, fitted, problems)
+    encoders = fitted["encoders"] if fitted else warm_start.encoders
+    graph = build(wiring, train, encoders, experiment.seed, problems, only=needed, has_weights=bool(fitted))
+    warm_start.apply(graph, problems)
+    setup = Setup(experiment, datasets, graph, Model(graph), components, readers, warm_start)
     with problems.collect(experiment.place("training.device"), "training.device"):
-        graph.to(choose_device(training.device))
-    problems.raise_any()
-    assert optimizer
-    if read_data:
-        loads.refuse_seen_rows(graph, datasets.values())
-    training.threads = training.threads or choose_threads(graph, training)
-    training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
-    return Setup(experiment, datasets, graph, optimizer, schedule, components, readers, trackers, loads)
+        setup.to(choose_device(training.device))
+    fast.speed_up_layers(setup.model)
+    if not problems.found:
+        training.threads = training.threads or choose_threads(graph, training)
+        training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
+    return setup
 
 
 def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:
@@ -157,7 +237,8 @@ def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:
             if dataset.owner(split) == split or name in train:
                 with problems.collect():
                     rows = dataset.rows(split)
-                    train |= {name: rows} if split == "train" else {}
+                    if split == "train":
+                        train[name] = rows
     return train
 
 
@@ -173,7 +254,9 @@ def _require_watched_scores(experiment: Experiment, problems: Problems) -> None:
     """Whether each is a score shows only once all is built, but a misspelt one belongs with the other mistakes."""
     training = experiment.training
     watched = [("best", training.best.metric), *(("stop_at", name) for name in training.stop_at)]
-    for key, name in [*watched, ("early_stopping", training.early_stopping and training.early_stopping.metric)]:
+    if training.early_stopping:
+        watched.append(("early_stopping", training.early_stopping.metric))
+    for key, name in watched:
         if name and name.partition("/")[0] not in experiment.pipeline:
             message = f"no loss or metric is named '{name}'.{suggest(name, experiment.pipeline)}"
             problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from streamrun.config.training import Training
 from streamrun.engine.to_arrow import StreamTable
 from streamrun.errors import Problems
 from streamrun.graph.calling import blamed_on
@@ -24,12 +23,13 @@ def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
     for node in setup.graph.having(EXPORTER):
         own = [setup.datasets[setup.graph.datasets[index]].config.splits for index in node.cover.datasets]
         present = [split for split in setup.splits if any(split in splits for splits in own)]
-        for split in dict.fromkeys(getattr(node.instance, "splits", None) or present[-1:]):
+        for split in dict.fromkeys(node.hooks.splits or present[-1:]):
             if split not in present:
                 problems.add(*node.problem(f"there is no {split} split. Its data has: {', '.join(present)}.", "splits"))
             by_split.setdefault(split, []).append(node)
-            if hasattr(node.instance, "file"):
-                if (file := node.instance.file(node.name, split)) in files:
+            if node.hooks.file:
+                file = node.hooks.file(node.name, split)
+                if file in files:
                     message = f"would overwrite {file}, which {files[file]} writes. Use {{name}} and {{split}} in it."
                     problems.add(*node.problem(message, "filename"))
                 files[file] = f"'{node.name}' on {split}"
@@ -58,25 +58,25 @@ def _exported(graph: Graph) -> list[str]:
 
 
 def streams_for(graph: Graph, exporter: Node, rows: SplitRows) -> list[str]:
-    """What a store must hold for an exporter. Rows without labels still get their predictions."""
+    """What must be computed for an exporter. Rows without labels still get their predictions."""
     computed = (stream for stream in exporter.sources if not column_of(stream) and not unlabelled(graph, stream, rows))
     return [*computed, *exporter.cover.masks]
 
 
-def table_for(exporter: Node, store: EncodedSplit, training: Training, say: Callable[[str], None]) -> StreamTable:
+def table_for(setup: Setup, exporter: Node, data: EncodedSplit, say: Callable[[str], None]) -> StreamTable:
     streams = []
     for stream in exporter.sources:
-        if column := unlabelled(store.graph, stream, store.rows):
+        if column := unlabelled(data.graph, stream, data.rows):
             say(f"'{exporter.name}' leaves out '{column_of(stream) or stream}': these rows have no column '{column}'.")
         else:
             streams.append(stream)
-    return StreamTable(store, streams or exporter.sources, training, exporter.cover)
+    return StreamTable(setup.model, data, streams or exporter.sources, setup.training, exporter.cover)
 
 
 def run_exporter(
-    exporter: Node, store: EncodedSplit, split: str, folder: Path, training: Training, say: Callable[[str], None]
+    setup: Setup, exporter: Node, data: EncodedSplit, split: str, folder: Path, say: Callable[[str], None]
 ) -> Path | None:
-    table = table_for(exporter, store, training, say)
+    table = table_for(setup, exporter, data, say)
     with blamed_on(exporter):
         written: Path | None = exporter.instance.write(
             Streams(exporter.name, split, folder, table.specs, table.batches, say)

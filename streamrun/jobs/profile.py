@@ -1,66 +1,47 @@
 """`train --profile`: where a run's time goes."""
 
 import json
-import time
+from collections import defaultdict
 
+from streamrun.engine import fast
 from streamrun.engine.profiling import BACKWARD, FORWARD, Profiler
+from streamrun.engine.trainer import Trainer
 from streamrun.errors import shown
-from streamrun.jobs.assemble import Assembly
-from streamrun.jobs.build import Setup
-from streamrun.jobs.listener import Listener
 from streamrun.rundir.directory import RunDirectory
 
 HEADER = ("part", "seconds", "share", "forward", "backward")
 
-_BEFORE, _AFTER = "reading, encoding and building", "test and exports"
 
+class Profile(Profiler):
+    """As it gets the model between steps, they are not replayed. A replay has no parts to time."""
 
-class Profile(Listener):
     def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.profiler: Profiler | None = None
+        super().__init__()
+        self.replay_blocker: str | None = None
 
-    def opened(self, directory: RunDirectory, setup: Setup, step: int) -> None:
-        self.directory, self.trace = directory, directory.path / "trace.json"
-
-    def assembled(self, assembly: Assembly) -> None:
-        self.profiler = Profiler(assembly.loop)
-        self.profiler.seconds[_BEFORE, ""] = time.perf_counter() - self.started  # type: ignore[assignment]
-
-    def trained(self) -> None:
-        if self.profiler:
-            self.profiler.switch((_AFTER, ""))
-
-    def closed(self, status: str) -> None:
-        if self.profiler and status == "finished":
-            self.profiler.switch((_AFTER, ""))
-            self.directory.write(self.trace, json.dumps({"traceEvents": self.profiler.events}).encode())
+    def on_train_start(self, trainer: Trainer) -> None:
+        self.replay_blocker = fast.why_not_replayed(trainer)
+        super().on_train_start(trainer)
 
     def rows(self) -> list[tuple[str, ...]]:
         """The costliest part first."""
-        seconds = self.profiler.seconds if self.profiler else {}
-        parts = {(name, bool(way)) for name, way in seconds}
-        times = {
-            part: [seconds.get((part[0], way), 0.0) for way in ((FORWARD, BACKWARD) if part[1] else ("",))]
-            for part in parts
-        }
-        return [
-            (
-                name,
-                f"{sum(own):.3f}",
-                f"{sum(own) / sum(seconds.values()):.1%}",
-                *([f"{t:.3f}" for t in own] if own[1:] else ["", ""]),
-            )
-            for (name, _), own in sorted(times.items(), key=lambda entry: -sum(entry[1]))
-        ]
+        by_part: defaultdict[tuple[str, bool], dict[str, float]] = defaultdict(dict)
+        for part, seconds in self.seconds.items():
+            by_part[part.name, bool(part.direction)][part.direction] = seconds
+        whole, rows = sum(self.seconds.values()), []
+        for (name, is_component), times in sorted(by_part.items(), key=lambda item: -sum(item[1].values())):
+            total = sum(times.values())
+            directions = [f"{times.get(way, 0):.3f}" if is_component else "" for way in (FORWARD, BACKWARD)]
+            rows.append((name, f"{total:.3f}", f"{total / whole:.1%}", *directions))
+        return rows
 
-    def notes(self) -> list[str]:
-        if not self.profiler:
+    def write_trace(self, directory: RunDirectory) -> list[str]:
+        """Returns the notes that follow the table."""
+        if not self.events:
             return []
-        blocker = self.profiler.blocker
-        return [
-            f"On a GPU, the step runs without a CUDA graph: {blocker}."
-            if blocker
-            else "Nothing prevents capture as a CUDA graph.",
-            f"Chrome trace of the first steps: {shown(self.trace)}",
-        ]
+        trace = directory.path / "trace.json"
+        directory.write(trace, json.dumps({"traceEvents": self.events}).encode())
+        verdict = "Without --profile, nothing is known to keep the step from being replayed."
+        if self.replay_blocker:
+            verdict = f"Without --profile too, the step is not replayed: {self.replay_blocker}."
+        return [verdict, f"Chrome trace of the first steps: {shown(trace)}"]

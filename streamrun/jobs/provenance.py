@@ -12,14 +12,14 @@ import torch
 
 import streamrun
 from streamrun.files.paths import BUILT_IN
-from streamrun.jobs.build import Setup
+from streamrun.jobs.build import TrainingSetup
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def provenance(setup: Setup) -> dict[str, Any]:
+def provenance(setup: TrainingSetup) -> dict[str, Any]:
     device = setup.graph.device
     libraries = {library.__name__: str(library.__version__) for library in (streamrun, torch, numpy, pyarrow)}
     return {
@@ -32,12 +32,12 @@ def provenance(setup: Setup) -> dict[str, Any]:
     }
 
 
-def own_modules(setup: Setup) -> dict[Path, Path]:
+def own_modules(setup: TrainingSetup) -> dict[Path, Path]:
     """The user's files that the experiment imported, by their path beside the config."""
     return setup.components.local_files | setup.readers.local_files
 
 
-def data_fingerprints(setup: Setup) -> dict[str, Any]:
+def data_fingerprints(setup: TrainingSetup) -> dict[str, Any]:
     built_in = {str(file): name for name, file in BUILT_IN.items()}
     return {
         name: {

@@ -14,7 +14,7 @@ from streamrun.errors import Mistake, Problem, Problems, shown
 from streamrun.files.cache import key_of
 from streamrun.graph import encoding
 from streamrun.graph.declaration import ENCODER, EXPORTER
-from streamrun.jobs.build import Setup
+from streamrun.jobs.build import TrainingSetup
 from streamrun.jobs.provenance import data_fingerprints
 from streamrun.rundir import checkpoints
 from streamrun.rundir.directory import RunDirectory
@@ -57,21 +57,21 @@ class Saved:
         return saved
 
 
-def adopt_choices(setup: Setup, saved: Saved) -> None:
+def adopt_choices(setup: TrainingSetup, saved: Saved) -> None:
     """What the config leaves to the machine stays as the run's first machine chose it."""
     for name in _CHOSEN_BY_MACHINE:
         if _written(setup, f"training.{name}") is None:
             setattr(setup.experiment.training, name, saved.record["config"]["training"][name])
 
 
-def share_threads(setup: Setup, from_own_config: bool) -> None:
+def share_threads(setup: TrainingSetup, from_own_config: bool) -> None:
     """More ranks than before cannot each have the threads that were chosen for fewer."""
     training, overridden = setup.experiment.training, "training.threads" in dict(setup.experiment.overrides)
     if not (overridden if from_own_config else _written(setup, "training.threads")):
         training.threads = min(training.threads or 1, torch.get_num_threads())
 
 
-def changes(setup: Setup, saved: Saved) -> dict[str, tuple[Any, Any]]:
+def changes(setup: TrainingSetup, saved: Saved) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each key that differs."""
     found = _differences(saved.record["config"], json.loads(json.dumps(setup.resolved())), "")
     return {
@@ -82,7 +82,7 @@ def changes(setup: Setup, saved: Saved) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def require_continuable(setup: Setup, saved: Saved, directory: RunDirectory, may_change: bool) -> None:
+def require_continuable(setup: TrainingSetup, saved: Saved, directory: RunDirectory, may_change: bool) -> None:
     problems, changed = Problems(), changes(setup, saved)
     for key, (old, new) in changed.items():
         if _can_change(key, setup, saved):
@@ -103,26 +103,26 @@ def require_continuable(setup: Setup, saved: Saved, directory: RunDirectory, may
     problems.raise_any()
 
 
-def named_files(setup: Setup) -> dict[str, str]:
+def named_files(setup: TrainingSetup) -> dict[str, str]:
     """A digest for each encoder that reads files of its own, as `image` does for a column of paths."""
     graph, splits = setup.graph, list(map(setup.rows, setup.splits))
     found = {node.name: [encoding.named_files(graph, node, rows) for rows in splits] for node in graph.having(ENCODER)}
     return {name: key_of(digests) for name, digests in found.items() if any(digests)}
 
 
-def require_steps_left(loop: Trainer, setup: Setup, saved: Saved, directory: RunDirectory) -> None:
+def require_steps_left(trainer: Trainer, setup: TrainingSetup, saved: Saved, directory: RunDirectory) -> None:
     """A changed stopping rule revokes an early stop. A new limit must leave something to train."""
     changed = changes(setup, saved)
     if any(key.startswith(_STOPPING_RULES) for key in changed):
-        loop.progress.stopped = None
-    if (reason := loop.reason()) and (saved.record["status"] == "finished" or changed.keys() & _LIMITS):
-        remedy = " or ".join(_STOPPING_RULES if loop.progress.stopped else _LIMITS)
+        trainer.progress.stopped = None
+    if trainer.finished and (saved.record["status"] == "finished" or changed.keys() & _LIMITS):
+        remedy = " or ".join(_STOPPING_RULES if trainer.progress.stopped else _LIMITS)
         raise Mistake(
-            f"{directory} would take no further step after step {loop.progress.step:,} ({reason}). Change {remedy}."
+            f"{directory} would take no further step after step {trainer.step:,} ({trainer.finished}). Change {remedy}."
         )
 
 
-def _can_change(key: str, setup: Setup, saved: Saved) -> bool:
+def _can_change(key: str, setup: TrainingSetup, saved: Saved) -> bool:
     section, name, parameter, *_ = [*key.split("."), "", ""]
     if section == "training" and name in ("batch_size", "accumulate"):
         return _splits_batches(setup, saved.record["config"]["training"])
@@ -131,7 +131,7 @@ def _can_change(key: str, setup: Setup, saved: Saved) -> bool:
     return bool(_CAN_CHANGE.fullmatch(key))
 
 
-def _splits_batches(setup: Setup, old: Mapping[str, Any]) -> bool:
+def _splits_batches(setup: TrainingSetup, old: Mapping[str, Any]) -> bool:
     """Each step has as many rows as before, in smaller batches: the way out of running out of memory."""
     new = setup.experiment.training
     factor, rest = divmod(new.accumulate, old["accumulate"])
@@ -140,7 +140,7 @@ def _splits_batches(setup: Setup, old: Mapping[str, Any]) -> bool:
     return not rest and joined == old["batch_size"]
 
 
-def _changed_data(setup: Setup, recorded: Mapping[str, Any]) -> Iterator[Problem]:
+def _changed_data(setup: TrainingSetup, recorded: Mapping[str, Any]) -> Iterator[Problem]:
     for name, now in data_fingerprints(setup).items():
         then = recorded[name]
         splits = [split for split, rows in now["splits"].items() if rows != then["splits"].get(split)]
@@ -166,7 +166,7 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]
         yield key, old, new
 
 
-def _written(setup: Setup, key: str) -> Any:
+def _written(setup: TrainingSetup, key: str) -> Any:
     tree: Any = setup.experiment.tree
     for name in key.split("."):
         tree = tree.get(name) if isinstance(tree, dict) else None

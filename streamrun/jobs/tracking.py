@@ -1,29 +1,26 @@
 """`training.trackers`: finds and types them, and tells them what a run does."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from streamrun.config.experiment import Experiment
 from streamrun.config.signature import Parameters, constructor_arguments
 from streamrun.config.tree import Items, Map, Text, place_of
+from streamrun.engine.callbacks import Callback
 from streamrun.engine.factories import Choice
 from streamrun.engine.metrics import Metrics
-from streamrun.errors import Mistake, Problems
+from streamrun.engine.trainer import Trainer
+from streamrun.errors import Failure, Mistake, Problems
 from streamrun.graph import random_state
-from streamrun.jobs.listener import Listener
 from streamrun.plugins import Catalog, describe
-from streamrun.rundir.directory import RunDirectory
 from streamrun.trackers import RunInfo, Tracker
-
-if TYPE_CHECKING:
-    from streamrun.jobs.build import Setup
 
 KEY = "training.trackers"
 
@@ -41,8 +38,11 @@ def choose_trackers(experiment: Experiment, components: Catalog, problems: Probl
     """From a name, a map with `type` and options, or a list of those."""
     training = experiment.tree.get("training")
     written = training.get("trackers") if isinstance(training, Map) else None
+    if not written:
+        return []
+    entries = written if isinstance(written, Items) else [written]
     catalog, chosen = tracker_catalog(components.folders), []
-    for entry in written if isinstance(written, Items) else filter(None, [written]):
+    for entry in entries:
         with problems.collect(place_of(entry), KEY):
             chosen.append(_choose(entry, catalog))
     components.local_files |= catalog.local_files  # so that they are saved with the run
@@ -51,9 +51,11 @@ def choose_trackers(experiment: Experiment, components: Catalog, problems: Probl
 
 def _choose(entry: Any, catalog: Catalog) -> TrackerChoice:
     tree = entry if isinstance(entry, Map) else Map([("type", entry)], entry.origin)
-    if not isinstance(name := tree.get("type", tree.short_form), Text):
+    name = tree.get("type", tree.short_form)
+    if not isinstance(name, Text):
         raise Mistake("should be a tracker's name, a map such as {type: tensorboard}, or a list of those.")
-    if not (isinstance(target := catalog.find(name), type) and issubclass(target, Tracker)):
+    target = catalog.find(name)
+    if not (isinstance(target, type) and issubclass(target, Tracker)):
         raise Mistake(f"'{name}' is not a subclass of streamrun.Tracker.")
     parameters = Parameters(name, constructor_arguments(target), target.__doc__ or "")
     options = parameters.read(tree.without(["type"]), KEY, ["type"])
@@ -65,73 +67,52 @@ def _choose(entry: Any, catalog: Catalog) -> TrackerChoice:
         raise Mistake(f"making '{name}' failed: {describe(error)}") from None
 
 
-class Tracking(Listener):
+class TrackerCallback(Callback):
     """A tracker can neither end a run nor change its bits: it gets copies, and the random state is put back."""
 
-    def __init__(self, setup: "Setup", listener: Listener) -> None:
-        self.graph, self.listener = setup.graph, listener
-        self.trackers = list(setup.trackers)
-        self.weights: dict[str, Tensor] = {}
-        self.gradients: dict[str, Tensor] = {}
+    only_watches = True
 
-    def opened(self, directory: RunDirectory, setup: "Setup", step: int) -> None:
-        self.log = directory.log
-        if any(tracker.instance.wants_tensors for tracker in self.trackers):
-            for name, module in self.graph.modules().items():
-                self.weights |= {key: weight for key, weight in module.named_parameters(name) if weight.requires_grad}
-            for key, weight in self.weights.items():
-                self._watch(key, weight)
-        self._tell("start", RunInfo(setup.experiment.name, directory.path, setup.resolved(), step))
+    def __init__(self, trackers: Sequence[TrackerChoice], run: RunInfo) -> None:
+        self.trackers, self.run = list(trackers), run
 
-    def stepped(self, epoch: int, step: int, losses: dict[str, float | None], rate: float) -> None:
-        self._tell("scalars", step, _named("step", losses | {"lr": rate}))
+    def on_train_start(self, trainer: Trainer) -> None:
+        self._tell(trainer, lambda tracker: tracker.start(self.run))
 
-    def passed(self, split: str, epoch: int, step: int, scores: Metrics) -> None:
-        self._tell("scalars", step, _named(split, scores.values))
-        if split == "train" and self.weights:
-            tensors = _named("weights", self.weights) | _named("gradients", self.gradients)
-            copies = {
-                key: tensor.detach().to("cpu", torch.float32, copy=True).numpy() for key, tensor in tensors.items()
-            }
-            self._tell("tensors", step, {key: array for key, array in copies.items() if np.isfinite(array).all()})
+    def on_log(self, trainer: Trainer, losses: dict[str, float | None]) -> None:
+        values = _named("step", losses | {"lr": trainer.learning_rate})
+        self._tell(trainer, lambda tracker: tracker.scalars(trainer.step, values))
 
-    def closed(self, status: str) -> None:
-        self._tell("close", status)
+    def on_metrics(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._tell(trainer, lambda tracker: tracker.scalars(metrics.step, _named(metrics.split, metrics.values)))
+        if metrics.split == "train" and any(choice.instance.wants_tensors for choice in self.trackers):
+            arrays = _weights_and_gradients(trainer.model)
+            self._tell(
+                trainer, lambda tracker: tracker.tensors(metrics.step, arrays) if tracker.wants_tensors else None
+            )
 
-    def _watch(self, key: str, weight: Tensor) -> None:
-        # A step keeps no gradients. This copy is made within it, so a CUDA graph replays it too.
-        kept = self.gradients[key] = torch.full_like(weight, torch.nan)
+    def on_run_end(self, trainer: Trainer, status: str) -> None:
+        self._tell(trainer, lambda tracker: tracker.close(status))
 
-        def keep(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                kept.copy_(gradient.to_dense())
-
-        weight.register_hook(keep)
-
-    def _tell(self, method: str, *arguments: Any) -> None:
-        with _random_state_kept(self.graph.device):
-            for tracker in list(self.trackers):
+    def _tell(self, trainer: Trainer, call: Callable[[Tracker], None]) -> None:
+        with random_state.preserved(trainer.graph.device):
+            for choice in list(self.trackers):
                 try:
-                    if method != "tensors" or tracker.instance.wants_tensors:
-                        getattr(tracker.instance, method)(*arguments)
+                    call(choice.instance)
                 except Exception as error:
-                    self.trackers.remove(tracker)
-                    self._say(f"The tracker '{tracker.name}' failed, and the run goes on without it: {describe(error)}")
-
-    def _say(self, message: str) -> None:
-        self.listener.say(message)
-        with suppress(OSError), self.log.open("a", encoding="utf-8", errors="backslashreplace") as log:
-            log.write(f"{message}\n")
+                    self.trackers.remove(choice)
+                    message = f"The tracker '{choice.name}' failed, and the run goes on without it: {describe(error)}"
+                    with suppress(Failure):  # a full disk may be why it failed
+                        trainer.say(message)
 
 
-def _named(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+def _weights_and_gradients(model: nn.Module) -> dict[str, np.ndarray]:
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    tensors = _named("weights", weights) | _named("gradients", {name: weight.grad for name, weight in weights.items()})
+    copies = {
+        key: each.detach().to_dense().to("cpu", torch.float32, copy=True).numpy() for key, each in tensors.items()
+    }
+    return {key: array for key, array in copies.items() if np.isfinite(array).all()}
+
+
+def _named(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in values.items() if value is not None}
-
-
-@contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    state = random_state.get_state(device)
-    try:
-        yield
-    finally:
-        random_state.set_state(device, state)

@@ -1,20 +1,15 @@
-"""Opens a run with its best weights. Its data is read only when a split is asked for."""
+"""A run directory, opened to use its weights."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from streamrun.config.layers import COMMAND_LINE, Overrides
-from streamrun.data.dataset import Rows
-from streamrun.engine.device import torch_settings
-from streamrun.engine.evaluate import score
-from streamrun.engine.metrics import Metrics
 from streamrun.errors import Mistake, Problems
-from streamrun.graph.declaration import ENCODER, LOSS, METRIC
-from streamrun.jobs.assemble import data_notes
-from streamrun.jobs.build import prepare
+from streamrun.graph.declaration import ENCODER
+from streamrun.graph.node import Node
+from streamrun.jobs.build import Setup, prepare_model
 from streamrun.jobs.listener import Listener
-from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.rundir import checkpoints
 from streamrun.rundir.directory import RunDirectory
 
@@ -22,59 +17,62 @@ _USED_AFTER_TRAINING = ("device", "precision", "threads", "scoring_batch_size", 
 
 
 class TrainedRun:
-    def __init__(
-        self, path: Path, overrides: Overrides = (), streams: Sequence[str] = (), checkpoint: str | None = None
-    ) -> None:
-        """By default the best weights or, before the first validation, the last."""
+    def __init__(self, path: Path, checkpoint: str | None = None) -> None:
+        """By default with the best weights or, before the first validation, the last."""
         self.directory = RunDirectory.open(path)
         self.record = self.directory.read_record()
         self.checkpoint_name = checkpoint or ("last" if self.directory.checkpoints() == ["last"] else "best")
-        weights, self.checkpoint = checkpoints.read(self.directory.existing_checkpoint(self.checkpoint_name))
-        self.fitted = json.loads(checkpoints.read_checked(self.directory.encoders))
-        self.setup = prepare(self.directory.config, overrides, streams=streams, fitted=self.fitted, read_data=False)
-        self._refuse_idle_overrides()
-        self.setup.graph.load_weights(weights)
+        self.step = 0  # of the weights, once `build` has read them
 
-    def warn_if_unfinished(self, listener: Listener) -> None:
-        if (status := self.directory.status()) != "finished":
-            which = f"'{self.checkpoint_name}', from step {self.checkpoint['step']:,}"
-            listener.say(f"{self.directory} is not finished ({status}). These weights are {which}.")
+    def build(self, overrides: Overrides, streams: Sequence[str], prune: bool) -> Setup:
+        """Builds the model without reading any data."""
+        weights, state = checkpoints.read(self.directory.existing_checkpoint(self.checkpoint_name))
+        self.step = state["step"]
+        fitted = json.loads(checkpoints.read_checked(self.directory.encoders))
+        config = self.directory.config
+        setup = prepare_model(config, overrides, streams=streams, prune=prune, fitted=fitted, read_data=False)
+        _refuse_idle_overrides(setup)
+        setup.model.load_weights(weights)
+        return setup
 
-    def rows(self, split: str, listener: Listener) -> dict[str, Rows]:
-        """A split's rows, unless a change could have moved training rows into it."""
-        rows = self.setup.rows(split)
-        for name, part in rows.items():
-            dataset, recorded = self.setup.datasets[name], self.record["data"].get(name, {}).get("splits", {})
-            if part.digest() == recorded.get(split, {}).get("digest"):
+    def check_rows(self, setup: Setup, split: str, listener: Listener) -> None:
+        """Says if a split's rows have changed, and refuses them if that could have moved training rows into it."""
+        for name, rows in setup.rows(split).items():
+            if rows.digest() == self._recorded_digest(name, split):
                 continue
-            if dataset.owner(split) == "train" and dataset.rows("train").digest() != recorded.get("train", {}).get(
-                "digest"
-            ):
+            dataset = setup.datasets[name]
+            is_cut_from_train = dataset.owner(split) == "train"
+            if is_cut_from_train and dataset.rows("train").digest() != self._recorded_digest(name, "train"):
                 raise Mistake(
                     f"the training rows of '{name}' are not those that this run was trained on, so its {split} rows "
                     "cannot be told from them. Restore the files and the split, or give new rows with --data."
                 )
             listener.say(f"The {split} rows of '{name}' are not those that the run recorded.")
-        return rows
 
-    def score(self, split: str, listener: Listener) -> Metrics:
-        graph, training = self.setup.graph, self.setup.experiment.training
-        scorers = graph.having(LOSS, METRIC)
-        self.warn_if_unfinished(listener)
-        with torch_settings(training, graph.device):
-            store = EncodedSplit(graph, self.rows(split, listener), [node.name for node in scorers])
-            for note in data_notes({split: store}):
-                listener.say(note)
-            return score(store, scorers, training)
+    def _recorded_digest(self, dataset: str, split: str) -> str | None:
+        digest: str | None = self.record["data"].get(dataset, {}).get("splits", {}).get(split, {}).get("digest")
+        return digest
 
-    def _refuse_idle_overrides(self) -> None:
-        problems = Problems()
-        for override in self.setup.experiment.overrides:
-            section, name, key, *_ = [*override.key.split("."), "", ""]
-            idle = section in ("name", "seed") or (section == "training" and name not in _USED_AFTER_TRAINING)
-            if section == "pipeline" and (node := self.setup.graph.nodes.get(name)):
-                is_fixed = node.role == ENCODER or bool(node.weights) or hasattr(node.instance, "adjustable")
-                idle = (is_fixed and key not in getattr(node.instance, "adjustable", ())) or key == "loss_weight"
-            if idle:
-                problems.add("has no effect on a run that is trained already.", COMMAND_LINE, override.key)
-        problems.raise_any()
+
+def _refuse_idle_overrides(setup: Setup) -> None:
+    problems = Problems()
+    for override in setup.experiment.overrides:
+        section, name, key, *_ = [*override.key.split("."), "", ""]
+        if section == "pipeline":
+            is_idle = name in setup.graph.nodes and _is_settled(setup.graph.nodes[name], key)
+        elif section == "training":
+            is_idle = name not in _USED_AFTER_TRAINING
+        else:
+            is_idle = section in ("name", "seed")
+        if is_idle:
+            problems.add("has no effect on a run that is trained already.", COMMAND_LINE, override.key)
+    problems.raise_any()
+
+
+def _is_settled(node: Node, key: str) -> bool:
+    """Whether training has left no use for another value of this key."""
+    if key == "loss_weight":
+        return True
+    if node.hooks.adjustable is not None:
+        return key not in node.hooks.adjustable
+    return node.role == ENCODER or bool(node.weights)

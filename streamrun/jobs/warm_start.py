@@ -12,7 +12,9 @@ from streamrun.data.dataset import Dataset
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.declaration import ENCODER, LOSS
 from streamrun.graph.graph import Graph
+from streamrun.graph.model import load_or_explain
 from streamrun.graph.node import Node
+from streamrun.graph.protocols import Hooks
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, column_of
 from streamrun.jobs.trained_rows import Entry, seen_rows
@@ -100,12 +102,11 @@ class WarmStart:
                 message = f"'{name}' does not have the vocabulary or scaling that it had in that run."
                 problems.add(*self._askers[name].problem(message, "load"))
         for name, weights in self._weights.items():
-            if (node := graph.nodes.get(name)) and node.module is not None:
-                try:
-                    node.module.load_state_dict(weights)
-                except RuntimeError as error:
-                    detail = " ".join(str(error).split()[6:])
-                    problems.add(*node.problem(f"that run's weights do not fit: {detail}", "load"))
+            node = graph.nodes.get(name)
+            if node is None or node.module is None:
+                continue
+            if misfit := load_or_explain(node.module, weights):
+                problems.add(*node.problem(f"that run's weights do not fit: {misfit}", "load"))
 
     def _add(self, node: Node, source_run: _SourceRun, old: str) -> None:
         lenders = [
@@ -179,7 +180,7 @@ def _inherit_parameters(encoder: Node, settings: Mapping[str, Any], where: str) 
     """A vocabulary means the same only under the same settings, such as `lowercase`."""
     declaration = encoder.declaration
     theirs = declaration.parameters.read(from_python(settings, encoder.tree.origin), encoder.key)
-    free = {*declaration.references, *getattr(declaration.target, "adjustable", ())}
+    free = {*declaration.references, *(Hooks(declaration.target).adjustable or ())}
     for key in (key for key in settings if key not in free):
         if key in encoder.tree and encoder.parameters[key] != theirs[key]:
             message = f"must stay {json.dumps(settings[key])}, since the fitted state comes from {where}. Leave it out."

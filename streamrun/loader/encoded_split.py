@@ -1,5 +1,6 @@
 """The encoded streams of one split, from which a batch is a gather."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -24,10 +25,20 @@ EXPAND_ONCE_BYTES = 2**26  # larger streams stay compact, and are expanded batch
 
 
 class Layout(NamedTuple):
-    """All that decides a batch's shapes. Batches of one layout can replay one CUDA graph."""
+    """All that decides a batch's shapes. Batches of one layout can replay one recording."""
 
     counts: tuple[int, ...]
     times: tuple[int, ...] = ()  # the padded length of each stored sequence
+
+
+class MicroBatch(NamedTuple):
+    """A batch as the host hands it to a step."""
+
+    layout: Layout
+    tensors: list[Tensor]  # the rows' positions, and then their values in each stream that stays on the host
+
+    def to(self, device: torch.device, copy: bool = False) -> "MicroBatch":
+        return MicroBatch(self.layout, [tensor.to(device, non_blocking=True, copy=copy) for tensor in self.tensors])
 
 
 class EncodedSplit:
@@ -49,7 +60,10 @@ class EncodedSplit:
             if node.role == ENCODER and (parts := encoding.covered(graph, node, rows)):
                 with problems.collect():
                     require_columns(node, parts)
-                    self.add(node.name, EncodedStream(encoding.encode_split(graph, node, parts, self.notes), node.call))
+                    self.add(
+                        node.name,
+                        EncodedStream(encoding.encode_split(graph, node, parts, self.notes), node.hooks.expand),
+                    )
         problems.raise_any()
         self._check_alignment()
 
@@ -80,8 +94,12 @@ class EncodedSplit:
         """Every row once, in source order. A batch holds rows of one data set."""
         for dataset, size in enumerate(self.sizes):
             for start in range(0, size, batch_size):
-                positions = np.arange(start, min(size, start + batch_size)) + self.starts[dataset]
-                yield Batch(tuple(len(positions) * (other == dataset) for other in range(len(self.sizes))), positions)
+                yield self.batch_of(dataset, start, start + batch_size)
+
+    def batch_of(self, dataset: int, start: int, stop: int) -> Batch:
+        """A run of rows of one data set."""
+        positions = np.arange(start, min(stop, self.sizes[dataset])) + self.starts[dataset]
+        return Batch(tuple(len(positions) if other == dataset else 0 for other in range(len(self.sizes))), positions)
 
     def rows_in(self, batch: Batch) -> Iterator[tuple[str, Rows]]:
         """A batch's rows in their sources, by data set, in the batch's order."""
@@ -90,28 +108,30 @@ class EncodedSplit:
                 name = self.graph.datasets[dataset]
                 yield name, self.rows[name].taking(positions - self.starts[dataset])
 
-    def feed(self, batch: Batch) -> tuple[Layout, list[Tensor]]:
-        """The host's part of a batch: its layout, and the tensors that differ between batches of that layout."""
+    def feed(self, batch: Batch) -> MicroBatch:
+        """The host's part of gathering a batch."""
         times = [
-            self._padded_length(stored.longest(self._index(name, batch.counts, batch.positions)))
+            self._padded_length(stored, self._index(name, batch.counts, batch.positions))
             for name, stored in self.stored.items()
             if stored.is_sequence
         ]
-        layout, fed = Layout(batch.counts, tuple(times)), [torch.from_numpy(batch.positions)]
-        return layout, fed + self._gather_on_host(layout, fed[0]) if self._sent else fed
+        layout, positions = Layout(batch.counts, tuple(times)), torch.from_numpy(batch.positions)
+        if self._sent:
+            return MicroBatch(layout, [positions, *self._gather_on_host(layout, positions)])
+        return MicroBatch(layout, [positions])
 
-    def streams(self, layout: Layout, fed: list[Tensor]) -> dict[str, Any]:
+    def streams(self, micro_batch: MicroBatch) -> dict[str, Any]:
         """The device's part. A stream with no rows in the batch is absent."""
-        streams = {}
-        times, sent = iter(layout.times), 1
+        layout, (positions, *sent) = micro_batch
+        streams, times = {}, iter(layout.times)
         for name, stored in self.stored.items():
-            index, time = self._index(name, layout.counts, fed[0]), next(times) if stored.is_sequence else 0
+            index = self._index(name, layout.counts, positions)
+            time = next(times) if stored.is_sequence else 0
             if not index.shape[0]:
                 continue
             if stored.on_host:
-                own = fed[sent : (sent := sent + 1 + stored.is_sequence)]
-                # A copy, since `expand` and components may work in place, and a step may be run again.
-                streams[name] = stored.expanded(Padded(own[0].clone(), own[1]) if own[1:] else own[0].clone())
+                values = sent.pop(0).clone()  # `expand` and components may work in place, and a step may be run again
+                streams[name] = stored.expanded(Padded(values, sent.pop(0)) if stored.is_sequence else values)
             else:
                 streams[name] = stored.expanded(stored.gather(index, time))
         return streams
@@ -134,9 +154,12 @@ class EncodedSplit:
             if stored.values.is_cpu and stored.values.numel():
                 prefetch.touch_rows(stored, self._index(name, counts, ordered))
 
-    def _padded_length(self, longest: int) -> int:
-        step = max(8, 2 ** (longest.bit_length() - 2)) if self.bucketed else 1
-        return int(-(-longest // step) * step)
+    def _padded_length(self, stored: EncodedStream, index: np.ndarray) -> int:
+        longest = stored.longest(index)
+        if not self.bucketed:
+            return longest
+        step = max(8, 2 ** (longest.bit_length() - 2))
+        return min(math.ceil(longest / step) * step, stored.max_length)  # a model may have no position past that
 
     def _index(self, name: str, counts: tuple[int, ...], positions: Any) -> Any:
         """Where a batch's rows lie in a stream that may leave out some data sets."""
@@ -165,7 +188,8 @@ class EncodedSplit:
                 differ = first != second
                 for mask in node.cover.masks & self.stored.keys():
                     differ &= self.stored[mask].values.cpu().numpy()[self._index(mask, batch.counts, batch.positions)]
-                for row in np.flatnonzero(differ)[:1]:
+                if differ.any():
+                    row = differ.argmax()
                     _, rows = next(self.rows_in(batch))
                     found = f"'{names[0]}' has {first[row]} items and '{names[1]}' {second[row]}"
                     message = f"needs sequences of one length: {found}."

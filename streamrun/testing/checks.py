@@ -77,7 +77,7 @@ def batch(trial: Trial) -> str | None:
     rows = [slice(row, row + 1) for row in range(trial.size)]
     if trial.node.role == ENCODER:
         problem = _difference(trial.encoded(slice(None)), trial.encoded(*rows))
-    elif getattr(trial.node.instance, "compares_rows", False):
+    elif trial.node.hooks.compares_rows:
         return None
     else:
         values = trial.inputs()
@@ -96,13 +96,14 @@ def padding(trial: Trial) -> str | None:
 def capture(trial: Trial) -> str | None:
     if trial.node.declaration.returns is Gathered:  # left out of the training step
         return None
-    return f"it {trial.node.blocker}, so a CUDA graph cannot replay it." if trial.node.blocker else None
+    blocker = trial.node.capture_blocker
+    return f"it {blocker}, so a step that runs it cannot be replayed." if blocker else None
 
 
 def writing(trial: Trial) -> str | None:
     store = EncodedSplit(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
     said: list[str] = []
-    file = run_exporter(trial.node, store, "train", trial.folder, trial.setup.experiment.training, said.append)
+    file = run_exporter(trial.setup, trial.node, store, "train", trial.folder, said.append)
     if file is None:
         return None if said else "it neither says anything nor returns a path."
     return None if file.exists() else f"it returns {file}, which it did not write."

@@ -10,13 +10,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from streamrun.engine.evaluate import forward
 from streamrun.engine.metrics import MetricAccumulator
 from streamrun.graph import encoding
 from streamrun.graph.declaration import ENCODER, MODEL
 from streamrun.graph.encoded_stream import EncodedStream
-from streamrun.graph.model import Program
 from streamrun.graph.values import Padded, Partial, Value, map_rows, rows_at, tensor_of
-from streamrun.jobs.build import prepare
+from streamrun.jobs.build import prepare_model
 from streamrun.loader.encoded_split import EncodedSplit
 
 NAME = "component"
@@ -25,7 +25,7 @@ NAME = "component"
 class Trial:
     def __init__(self, config: Mapping[str, Any], folder: Path, fitted: Mapping[str, Any] | None = None) -> None:
         self.config, self.folder = config, folder
-        self.setup = prepare(config, fitted=fitted, read_data=fitted is None)
+        self.setup = prepare_model(config, fitted=fitted, read_data=fitted is None)
         self.graph = self.setup.graph
         self.rows = self.setup.rows("train")
         self.node = self.graph.nodes[NAME]
@@ -42,9 +42,9 @@ class Trial:
     def reopened(self) -> "Trial":
         """Built from what a run saves. Another seed shows whatever was drawn and not saved."""
         fitted = json.loads(json.dumps(self.graph.fitted()))
-        weights = {name: weight.contiguous().clone() for name, weight in self.graph.weights().items()}
+        weights = {name: weight.contiguous().clone() for name, weight in self.setup.model.state_dict().items()}
         other = Trial({**self.config, "seed": self.config["seed"] + 1}, self.folder, fitted)
-        other.graph.load_weights(safetensors.torch.load(safetensors.torch.save(weights)))
+        other.setup.model.load_weights(safetensors.torch.load(safetensors.torch.save(weights)))
         return other
 
     def inputs(self, rows: slice = slice(None)) -> list[Value]:
@@ -53,13 +53,10 @@ class Trial:
         needed = [*self.sources, *cover.masks]
         store = EncodedSplit(self.graph, self.rows, needed)
         batch = next(store.in_order(store.size))
-        self.graph.set_training(False)
-        with torch.no_grad():
-            routes = Program(self.graph, needed, store.stored).run(store.streams(*store.feed(batch)), batch.counts)
+        routes = forward(self.setup.model.eval(), store, batch, needed, self.setup.training)
         return [part_of(value, rows) for value in routes.shared_rows(self.sources, cover) or ()]
 
     def call(self, *values: Value) -> Any:
-        assert self.node.call
         if not self.node.declaration.covers_any:
             return self.node.call(*values)
         rows = len(tensor_of(values[0]))
@@ -67,10 +64,8 @@ class Trial:
         return self.node.call(Partial(values[0], torch.arange(rows), rows), *absent)
 
     def outputs(self, values: Sequence[Value], training: bool = False) -> dict[str, Any]:
-        self.graph.set_training(training)
-        result = self.call(*values)
-        results = result if len(self.node.outputs) > 1 else [result]
-        return dict(zip(self.node.outputs, results, strict=True))
+        self.setup.model.train(training)
+        return self.node.by_stream(self.call(*values))
 
     @torch.no_grad()
     def results(self, *batches: Sequence[Value]) -> dict[str, list[Tensor]]:
@@ -85,7 +80,7 @@ class Trial:
         accumulator = MetricAccumulator([self.node], self.graph.device)
         for outputs in batch_outputs:
             accumulator.add_all(outputs)
-        score = accumulator.scores().values[NAME]
+        score = accumulator.compute().values[NAME]
         return {NAME: [torch.tensor(torch.nan if score is None else score)]}
 
     def encoded(self, *chunks: slice) -> dict[str, list[Tensor]]:
@@ -94,7 +89,7 @@ class Trial:
         encoded_rows = []
         for chunk in chunks:
             rows = all_rows.taking(chunk)
-            stored = EncodedStream(encoding.encode(self.graph, self.node, [rows]), self.node.call)
+            stored = EncodedStream(encoding.encode(self.graph, self.node, [rows]), self.node.hooks.expand)
             index = torch.arange(rows.size)
             batch = stored.gather(index, stored.longest(index.numpy()))
             encoded_rows += unpadded(stored.expanded(batch))

@@ -43,8 +43,7 @@ class _SplitStatistics:
         self.id_counts: dict[str, np.ndarray] = {}  # how often each id occurs, by stream
         self.row_hashes: dict[str, list[np.ndarray]] = {}  # of each row's features, by data set and batch
         for batch in store.in_order(_batch_size(store)):
-            layout, fed = store.feed(batch)
-            streams = store.streams(layout, [tensor.to(graph.device) for tensor in fed])
+            streams = store.streams(store.feed(batch).to(graph.device))
             hashes = np.zeros(len(batch.positions), np.uint64)
             for name, value in streams.items():
                 spec = graph.specs[name]

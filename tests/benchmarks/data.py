@@ -42,8 +42,8 @@ from streamrun.engine.distributed import Distributed
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
 started = time.perf_counter()
-loop = assemble(prepare(Path(sys.argv[1])), Distributed()).loop
-batch = loop.store.streams(*loop.store.feed(loop.plan.epoch(0)[0]))
+trainer = assemble(prepare(Path(sys.argv[1])), Distributed()).trainer
+batch = trainer.train_data.streams(trainer.train_data.feed(trainer.sampler.epoch(0)[0]))
 print(*batch["features"].shape, time.perf_counter() - started)
 """
 PANDAS = f"""

@@ -1,6 +1,5 @@
 """An epoch of the two-task example beside Lightning with CombinedLoader, and the share of a step that routing takes."""
 
-import copy
 import itertools
 import json
 import time
@@ -31,32 +30,33 @@ def routing_share():
 
     from streamrun.engine.device import torch_settings
     from streamrun.engine.distributed import Distributed
-    from streamrun.graph.model import Program
+    from streamrun.graph.model import Model
     from streamrun.jobs.assemble import assemble
     from streamrun.jobs.build import prepare
 
     setup = prepare(EXAMPLE, ["training.device=cpu"])
     with torch_settings(setup.experiment.training, setup.graph.device):
-        loop = assemble(setup, Distributed()).loop
-        store, program, epoch = loop.store, loop.step.program, loop.plan.epoch(0)
+        trainer = assemble(setup, Distributed()).trainer
+        store, outputs, epoch = trainer.train_data, tuple(trainer.train_metrics.nodes), trainer.sampler.epoch(0)
         batches = [epoch[index] for index in range(len(epoch))]
-        stored = store.streams(*store.feed(batches[0]))
-        answers, inputs = program.run(dict(stored), batches[0].counts).streams, []
-        stubs = [copy.copy(node) for node in program.nodes]
-        for node in stubs:
-            node.call = lambda *values, answer=answers[node.name]: (inputs.extend(values), answer)[1]
-        programs = {routed: Program(setup.graph, []) for routed in (True, False)}
-        for routed, stubbed in programs.items():
-            stubbed.nodes, stubbed.routed = stubs, routed
+        stored = store.streams(store.feed(batches[0]))
+        answers, inputs = trainer.model.train()(stored, outputs, batches[0].counts), []
+
+        class Stubbed(Model):
+            def run_component(self, node, values):
+                inputs.extend(values)
+                return answers[node.name]
+
+        models = {routed: Stubbed(setup.graph) for routed in (True, False)}
+        models[False]._planner.plan(outputs, tuple(stored)).is_routed = False
+        trainer.model.train()
 
         def without_components(batch, routed):
             inputs.clear()
             positions = torch.from_numpy(batch.positions)
             for name, own in store.stored.items():
                 own.values.index_select(0, store._index(name, batch.counts, positions) if routed else positions[:0])
-            routes = programs[routed].run(dict(stored), batch.counts)
-            for node in loop.step._held if routed else ():
-                routes.shared_rows(node.sources, node.cover)
+            models[routed](stored, outputs, batch.counts)
             for cut in inputs:
                 if type(backward := getattr(cut, "grad_fn", None)).__name__.startswith("Slice"):
                     backward(cut.detach())
@@ -64,7 +64,7 @@ def routing_share():
         # Each follows a real step, and so meets the caches as that leaves them.
         steps, rests = [], {True: [], False: []}
         for batch, routed in itertools.product(batches, rests):
-            steps.append(_seconds(lambda own: loop.step([store.feed(own)]), batch))
+            steps.append(_seconds(trainer.train_step, [batch]))
             rests[routed].append(_seconds(without_components, batch, routed))
         return (median(rests[True]) - median(rests[False])) / median(steps)
 

@@ -36,12 +36,13 @@ def run(bench, overrides=(), repeats=3):
 
 
 def checkpoint_cost(config, pairs, overrides):
-    """In percent: the median over runs with and without checkpoints in turn, and the time within `Trainer._save`."""
+    """In percent: the median over runs with and without checkpoints in turn, and the time spent saving."""
     from streamrun.cli.shared import load_libraries
 
     load_libraries()
     from streamrun.engine.trainer import Trainer
     from streamrun.errors import Failure
+    from streamrun.jobs.checkpointing import Checkpointing
     from streamrun.jobs.train import train
 
     def timed(function, spent):
@@ -54,11 +55,11 @@ def checkpoint_cost(config, pairs, overrides):
         return timing
 
     runs, saves = [], []
-    Trainer.run, save = timed(Trainer.run, runs), timed(Trainer._save, saves)
+    Trainer.fit, save = timed(Trainer.fit, runs), timed(Checkpointing.save, saves)
     for _ in range(pairs):
-        Trainer._save = save
+        Checkpointing.save = save
         train(config, overrides)
-        Trainer._save = lambda *arguments: None
+        Checkpointing.save = lambda *arguments: None
         with suppress(Failure):  # once trained, it finds no best weights
             train(config, overrides)
     ratios = [saving / bare for saving, bare in zip(runs[::2], runs[1::2], strict=True)]

@@ -10,7 +10,13 @@ from tests.support import SHARED, read_csv
 # epochs, then the target ratios to Lightning: steady state on a CPU and on a GPU, the whole command on a CPU
 WORKLOADS = {"adult": (5, 4, 20, 3), "mnist_mlp": (5, 4, 20, 3), "mnist_convnet": (3, 2, 15, 2)}
 
+OWN_MODULE = """
+from torch import nn
 
+class Net(nn.Sequential):
+    def __init__(self, in_features: int, size: int):
+        super().__init__(nn.Linear(in_features, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, size))
+"""
 ROUNDS = 3  # the contenders take turns, since a shared machine's speed drifts
 
 
@@ -24,8 +30,28 @@ def run(bench):
 
     for name in WORKLOADS:
         compare(bench, name, "cpu")
+    own_module(bench, "cpu")
+    if not torch.cuda.is_available():
+        bench.not_run("training, cuda", "no GPU")
+        return
     for name in WORKLOADS:
-        compare(bench, name, "cuda") if torch.cuda.is_available() else bench.not_run(f"{name}, cuda", "no GPU")
+        compare(bench, name, "cuda")
+    own_module(bench, "cuda")
+
+
+def own_module(bench, device):
+    """The adult example's `mlp`, beside the same layers as a user's `nn.Sequential`."""
+    (bench.folder / "own.py").write_text(OWN_MODULE)
+    built_in, own = SHARED / "examples/adult.yaml", bench.folder / "own.yaml"
+    own.write_text(f"extends: {built_in}\npipeline:\n  logits: {{type: own.Net, hidden: null}}\n")
+    epochs = defaultdict(list)
+    for config in [built_in, own] * 2 * ROUNDS:
+        folder = bench.fresh()
+        bench.streamrun("train", config, f"training.device={device}", "training.epochs=10", "--run-dir", folder)
+        rows = read_csv(folder / "metrics.csv")
+        epochs[config] += [float(row["seconds"]) for row in rows if row["split"] == "train"][1:]
+    ours, theirs = statistics.median(epochs[own]), statistics.median(epochs[built_in])
+    bench.compare(f"adult, {device}: an epoch of a user's nn.Sequential", ours, "mlp", theirs, 0.95, "s")
 
 
 def compare(bench, name, device):

@@ -10,7 +10,7 @@ from tests.support import table_text
     [
         ("training.learning_rate=0.1", "training.optimizer.lr"),
         ("training.schedule={type: cosine, every: validation}", "must be step or epoch"),
-        ("pipeline.logits.type=torch.nn.Sequential", "pipeline.logits"),
+        ("pipeline.logits.type=torch.nn.Sequential", "gets 5 scores for 2 classes"),
         (
             "pipeline.each={type: torchmetrics.F1Score, task: multiclass, average: none, inputs: [logits, target]}",
             "Set its 'average'",

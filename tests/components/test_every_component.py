@@ -9,11 +9,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from streamrun.components.models.pretrained import Pretrained
-from streamrun.engine.fast.replay import Replayer
-from streamrun.engine.fast.tape import TapeRecorder, suits
+from streamrun.engine.fast.tape import TapeRecorder
 from streamrun.graph import Gathered
-from streamrun.graph.declaration import LOSS, METRIC, MODEL
-from streamrun.graph.model import Program
+from streamrun.graph.declaration import ENCODER, LOSS, METRIC, MODEL
 from streamrun.jobs.build import component_catalog
 from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.testing import check_component
@@ -122,25 +120,28 @@ ROWS = [
 def replay_on_a_cpu(trial):
     """Outputs and gradients, recorded on some rows and replayed on others."""
     store = EncodedSplit(trial.graph, trial.rows, [NAME])
-    program = Program(trial.graph, [NAME], store.stored)
-    if not suits(program, trial.setup.experiment.training) or trial.node.declaration.returns is Gathered:
+    nodes = [node for node in trial.graph.needed([NAME]) if node.role != ENCODER]
+    has_sequences = any(trial.graph.specs[stream].is_sequence for node in nodes for stream in node.sources)
+    is_blocked = any(node.capture_blocker or node.cover.masks for node in nodes)
+    if has_sequences or is_blocked or trial.node.declaration.returns is Gathered:
         return
-    weights = [weight for node in program.nodes for weight in node.weights]
+    model = trial.setup.model.train()
+    weights = [weight for node in nodes for weight in node.weights]
+    first, *others = itertools.islice(store.in_order(6), 3)
+    slots = store.feed(first).to(trial.graph.device, copy=True)
 
-    def function(fed):
-        outputs = tree_leaves(program.run(store.streams(*fed[0]), fed[0][0].counts).streams)
+    def function():
+        outputs = tree_leaves(model(store.streams(slots), [NAME]))
         totals = [x.sum() for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
         return outputs, torch.autograd.grad(totals, weights, allow_unused=True) if totals else None
 
-    trial.graph.set_training(True)
-    replayer = Replayer(function, trial.graph.device, TapeRecorder(), print)
-    for seed, batch in enumerate(itertools.islice(store.in_order(6), 3)):
+    replay, replayed = TapeRecorder().record(function)
+    for seed, batch in enumerate(others):
+        slots.tensors[0].copy_(store.feed(batch).tensors[0])
         torch.manual_seed(seed)
-        replayed = replayer([store.feed(batch)])
+        replay()
         torch.manual_seed(seed)
-        expected = function([store.feed(batch)])
-        torch.testing.assert_close(replayed, expected, atol=0, rtol=0, equal_nan=True)
-    assert replayer.recordings
+        torch.testing.assert_close(replayed, function(), atol=0, rtol=0, equal_nan=True)
 
 
 def hooks_fire(trial):

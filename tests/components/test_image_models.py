@@ -193,7 +193,7 @@ def test_a_vqa_config_trains_and_can_be_captured(project, name):
     run = project.train(ROOT / "configs" / name, *overrides)
     assert len(read_csv(run / "exports/predictions.validation.csv")) == 4
     nodes = prepare(run / "config.yaml").graph.nodes.values()
-    assert not [node.blocker for node in nodes if node.blocker]
+    assert not [node.capture_blocker for node in nodes if node.capture_blocker]
 
 
 @pytest.mark.parametrize(("name", "data", "at_least"), [("mnist_lenet5", "mnist", 0.7), ("easy_vqa", "easy_vqa", 0.3)])

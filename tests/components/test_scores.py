@@ -14,6 +14,7 @@ from torch.nn import functional
 from streamrun.components import losses, metrics, regression_metrics
 from streamrun.engine.metrics import MetricAccumulator
 from streamrun.graph import MISSING, UNKNOWN, Padded, Scale, Spec
+from streamrun.graph.protocols import Hooks
 from streamrun.graph.values import rows_at
 from tests.support import read_csv
 
@@ -25,11 +26,12 @@ seeds, sizes = st.integers(0, 10**6), st.sampled_from([1, 2, 5, 100])
 
 
 def scored(component, *inputs, size=5):
-    accumulator = MetricAccumulator([SimpleNamespace(name="m", instance=component, role="metric")], torch.device("cpu"))
+    node = SimpleNamespace(name="m", hooks=Hooks(component), role="metric")
+    accumulator = MetricAccumulator([node], torch.device("cpu"))
     rows = len(inputs[0].lengths if isinstance(inputs[0], Padded) else inputs[0])
     for start in range(0, rows, size):
         accumulator.add("m", component(*(rows_at(value, slice(start, start + size)) for value in inputs)))
-    return accumulator.scores().values["m"]
+    return accumulator.compute().values["m"]
 
 
 def drawn(seed, rows=12, unknown=False):

@@ -10,7 +10,7 @@ from streamrun.data import cells, compacting, source
 from streamrun.data.table import Table
 from streamrun.errors import Mistake
 from streamrun.formats.readers import text_blocks
-from streamrun.jobs.build import prepare
+from streamrun.jobs.build import prepare_model
 from tests.support import table_text
 
 TRAIN = "features,target,colour", "--split", "train"
@@ -41,7 +41,7 @@ def both(project, monkeypatch):
 
 def large_table(project, monkeypatch, **options):
     monkeypatch.setattr(source, "LARGE_BYTES", 0)
-    return prepare(project.classifier(300), **options).rows("train")["table"].source.table
+    return prepare_model(project.classifier(300), **options).rows("train")["table"].source.table
 
 
 def test_only_columns_whose_text_nothing_needs_are_parsed(project, monkeypatch):

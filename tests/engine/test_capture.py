@@ -89,7 +89,7 @@ def test_the_gpus_way_equals_the_cpus(project, gpu):
 
 
 @pytest.mark.parametrize(
-    ("part", "said"), [("peeks", "'extra' calls float()"), ("peeks_in_training", "recording it failed")]
+    ("part", "said"), [("peeks", "'extra' calls float()"), ("peeks_in_training", "The step is not replayed")]
 )
 def test_what_cannot_be_captured_still_trains_and_the_log_says_why(project, gpu, part, said):
     config = project.classifier()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from streamrun.engine.fast import tape
-from streamrun.engine.fast.replay import Replayer
+from streamrun.engine.fast.eligibility import NotReplayable
 from streamrun.engine.fast.tape import TapeRecorder
 from streamrun.rundir import checkpoints
 from tests.engine.test_capture import RECIPES
@@ -12,19 +12,10 @@ from tests.support import read_csv, table_text
 
 MORE_RECIPES = {
     "wide dropout": ["pipeline.logits={hidden: [512, 512], dropout: 0.3, activation: gelu, norm: layer}"],
-    "line search": ["training.optimizer={type: lbfgs, max_iter: 3}"],
+    "another optimizer": ["training.optimizer.type=rmsprop", "training.clip_value=0.01"],
+    "moving momentum": ["training.schedule={type: OneCycleLR, max_lr: 0.1}"],
     "bf16": ["training.precision=bf16"],
 }
-COUNTING = """
-import torch
-
-class Counting(torch.nn.Module):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += self.training
-        return x / (1 + self.calls)
-"""
 
 
 @pytest.fixture
@@ -36,24 +27,19 @@ def replays(monkeypatch):
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES | MORE_RECIPES if name != "sequences"])
 def test_training_ends_with_the_same_bits(project, replays, recipe):
-    config, overrides = project.classifier(), ["training.log_every=1", *(RECIPES | MORE_RECIPES)[recipe]]
+    config, overrides = (
+        project.classifier(),
+        ["training.log_every=1", "training.epochs=6", *(RECIPES | MORE_RECIPES)[recipe]],
+    )
     eager = project.train(config, *overrides, "training.capture=false")
     assert not replays
     replayed = project.train(config, *overrides)
-    assert len(replays) > 1
+    assert len(replays) > 2 and "not replayed" not in (replayed / "run.log").read_text()
     weights = (checkpoints.read(run / "checkpoints/last.safetensors")[0] for run in (eager, replayed))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     for log, column in ("steps.csv", "loss"), ("metrics.csv", "loss"), ("metrics.csv", "accuracy"):
         theirs, ours = ([row[column] for row in read_csv(run / log)] for run in (eager, replayed))
         assert ours == theirs
-
-
-def test_a_users_component_runs_on_every_step(project, replays):
-    project.write("parts.py", COUNTING)
-    project.train(
-        project.classifier(), "pipeline.x={type: parts.Counting, inputs: features}", "pipeline.logits.inputs=x"
-    )
-    assert not replays
 
 
 def test_a_replay_that_overflows_is_traced_to_its_row(project, replays):
@@ -64,15 +50,17 @@ def test_a_replay_that_overflows_is_traced_to_its_row(project, replays):
     assert replays and "Step 7: 'logits' gave NaN or infinity on row 100 " in message
 
 
-def test_a_replay_that_fails_is_run_again_for_its_traceback():
-    def looked_up(fed):
-        return torch.zeros(3).index_select(0, fed[0][1][0])
-
-    replayer = Replayer(looked_up, torch.device("cpu"), TapeRecorder(), print)
-    replayer([("layout", [torch.tensor([2])])])
-    with pytest.raises(IndexError) as raised:
-        replayer([("layout", [torch.tensor([3])])])
-    assert raised.traceback[-1].name == "looked_up"
+def test_a_replay_that_fails_is_run_again_for_its_traceback(project, replays):
+    config = project.classifier()
+    project.write("parts.py", "def looked_up(x):\n    return x + x.index_select(1, (x[:1, 0] > 100) * 99)")
+    project.write("table.csv", table_text(96) + "1000,1,red,yes,1\n" + table_text(15).partition("\n")[2])
+    overrides = ["pipeline.features.standardize=false", "training.shuffle=false", "pipeline.logits.inputs=extra"]
+    overrides += [
+        "pipeline.extra={type: parts.looked_up, inputs: features}",
+        "data.table={validation: null, test: null}",
+    ]
+    message = project.run("train", config, *overrides, status=1).stderr
+    assert replays and "Step 7: an error in 'extra'" in message and "in looked_up" in message
 
 
 def reshaped_in_place(x):
@@ -104,6 +92,6 @@ def test_a_replay_follows_its_inputs(function):
 @pytest.mark.parametrize(
     "function", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: torch.from_numpy(x.numpy() + 1)]
 )
-def test_what_passes_through_python_is_run_but_not_replayed(function):
-    replay, found = TapeRecorder().record(lambda: function(torch.ones(3)))
-    assert replay is None and found.equal(function(torch.ones(3)))
+def test_what_passes_through_python_is_not_recorded(function):
+    with pytest.raises(NotReplayable, match="through Python"):
+        TapeRecorder().record(lambda: function(torch.ones(3)))

@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from streamrun.engine.distributed import Distributed
-from streamrun.graph import kernels
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
 from streamrun.rundir import checkpoints
@@ -16,17 +15,23 @@ from tests.support import read_csv, table_text
 schedulers = torch.optim.lr_scheduler
 
 
+@pytest.fixture(autouse=True, params=["fast", "plain"])
+def engine(request, monkeypatch):
+    """Every test here also runs with `engine/fast` switched off."""
+    monkeypatch.setenv("STREAMRUN_FAST", "1" if request.param == "fast" else "0")
+
+
 def plain_loop(config, overrides, make_optimizer, make_schedule=None, clip=None):
     """The losses and final weights of plain PyTorch, from the same first weights and batches."""
     setup = prepare(config, overrides)
     assembly = assemble(setup, Distributed())
-    features, targets = (assembly.stores["train"].stored[name].values for name in ("features", "target"))
+    features, targets = (assembly.splits["train"].stored[name].values for name in ("features", "target"))
     model = torch.nn.Sequential(*copy.deepcopy(setup.graph.nodes["logits"].instance.layers))
     optimizer = make_optimizer(model.parameters())
     schedule = make_schedule and make_schedule(optimizer)
     losses = []
     for epoch in range(setup.experiment.training.epochs):
-        for rows in torch.from_numpy(assembly.loop.plan.epoch(epoch).positions).split(16):
+        for rows in torch.from_numpy(assembly.trainer.sampler.epoch(epoch).positions).split(16):
             optimizer.zero_grad()
             losses.append(cross_entropy(model(features[rows]), targets[rows]))
             losses[-1].backward()
@@ -68,10 +73,8 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("private", [True, False], ids=["kernels", "public"])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_training_follows_a_plain_pytorch_loop(project, monkeypatch, recipe, private):
-    monkeypatch.setattr(kernels, "PRIVATE", private)
+def test_training_follows_a_plain_pytorch_loop(project, recipe):
     settings, *plain = RECIPES[recipe]
     overrides = [f"training.{setting}" for setting in (*settings, "log_every=1", "epochs=3")]
     run = project.train(config := project.classifier(), *overrides)

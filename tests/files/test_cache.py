@@ -15,8 +15,9 @@ from streamrun.engine.distributed import Distributed
 from streamrun.errors import Failure
 from streamrun.files import cache, fingerprints
 from streamrun.graph import encoding
-from streamrun.jobs.assemble import assemble, encode_splits
+from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
+from streamrun.jobs.splits import encode_splits
 from streamrun.loader import encoded_split, prefetch
 from tests.support import table_text
 
@@ -314,7 +315,7 @@ def test_other_frozen_weights_give_other_features(project, monkeypatch):
     for shift in (0, 1):
         setup = prepare(config, FROZEN)
         setup.graph.nodes["x"].instance.layer.bias += shift
-        stored = assemble(setup, Distributed()).stores["train"].stored
+        stored = assemble(setup, Distributed()).splits["train"].stored
         assert stored.keys() == {"x", "target"}
         found.append(stored["x"].values)
     torch.testing.assert_close(found[0] + 1, found[1])

@@ -170,7 +170,7 @@ def test_a_path_goes_on_inside_an_archive(project, name, pack):
         ("a.zip", b"not an archive", "damaged"),
         ("a.tar.gz", tarred({"a.csv": table_text().encode()})[:-200], "damaged"),
         ("a.tar.gz", tarred({"a.csv": table_text().encode()})[:-8] + bytes(8), "damaged"),
-        ("a.tar.gz", gzip.compress(b"x\n1\n"), "damaged"),
+        ("a.tar.gz", gzip.compress(b"x\n1\n", mtime=0), "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

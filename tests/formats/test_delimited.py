@@ -81,7 +81,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(saved, text, last_line)
         (CLEAN.encode() + "Zoë,3,\n".encode("cp1252"), "t.csv:4  this is not utf-8 text. Set 'encoding'"),
         (CLEAN.encode("utf-16"), "t.csv:1  .*'encoding'"),
         (CLEAN.encode("utf-16-le"), "t.csv:1  .*'encoding'"),
-        (gzip.compress(CLEAN.encode()), "gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "gzip"),
     ],
 )
 def test_a_fault_is_named_with_its_line(saved, text, message):

@@ -159,9 +159,9 @@ def test_a_prediction_sized_by_number_learns_its_classes_and_units_from_its_loss
 
 def test_building_changes_neither_random_state_nor_batch_statistics(config):
     before = torch.get_rng_state()
-    graph = prepare(config, ["pipeline.logits.norm=batch", "pipeline.logits.dropout=0.5"]).graph
+    model = prepare(config, ["pipeline.logits.norm=batch", "pipeline.logits.dropout=0.5"]).model
     assert torch.equal(before, torch.get_rng_state())
-    assert graph.weights()["logits.layers.1.num_batches_tracked"] == 0
+    assert model.state_dict()["logits.layers.1.num_batches_tracked"] == 0
 
 
 def test_only_the_components_behind_a_stream_run(config):
@@ -171,7 +171,7 @@ def test_only_the_components_behind_a_stream_run(config):
 
 def test_a_component_that_reads_back_from_the_device_is_found(config):
     graph = prepare(config, inserted("{type: my_parts.peeks, inputs: features}")).graph
-    assert {node.name for node in graph.nodes.values() if node.blocker} == {"extra"}
+    assert {node.name for node in graph.nodes.values() if node.capture_blocker} == {"extra"}
 
 
 def test_like_applies_one_set_of_weights_to_another_stream(project, config):

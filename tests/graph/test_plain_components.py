@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from streamrun.engine.optim import Optimizer
+from streamrun.engine.optim import make_optimizer
 from streamrun.jobs.build import prepare
 from tests.support import read_csv, table_text
 
@@ -179,15 +179,20 @@ def test_a_model_that_samples_gets_the_same_score_each_time(project, config):
 
 
 def test_a_replaced_buffer_stops_capture_since_a_replay_would_not_replace_it(config):
-    assert "replaces a tensor" in prepare(config, added(m="parts.Running, inputs: features")).graph.nodes["m"].blocker
+    graph = prepare(config, added(m="parts.Running, inputs: features")).graph
+    assert "replaces a tensor" in graph.nodes["m"].capture_blocker
 
 
 def test_momentum_for_weights_that_get_their_first_gradient_late(config):
     choice = prepare(config, ["training.optimizer={type: sgd, lr: 0.1, momentum: 0.9}"]).optimizer
     ours, theirs = ([torch.ones(2, requires_grad=True) for _ in range(2)] for _ in range(2))
-    optimizer, plain = Optimizer(choice, [{"params": ours}], torch.device("cpu")), torch.optim.SGD(theirs, 0.1, 0.9)
+    optimizer, plain = (
+        make_optimizer(choice, [{"params": ours}], torch.device("cpu")),
+        torch.optim.SGD(theirs, 0.1, 0.9),
+    )
     for gradients in ([torch.ones(2), None], [torch.ones(2), torch.ones(2)], [None, torch.ones(2)]):
-        optimizer.apply(gradients, None, None)
+        ours[0].grad, ours[1].grad = gradients
+        optimizer.step()
         theirs[0].grad, theirs[1].grad = gradients
         plain.step()
     torch.testing.assert_close(ours, theirs)

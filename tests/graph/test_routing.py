@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from streamrun.engine.distributed import Distributed
+from streamrun.engine.fast.eligibility import known_blocker
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import prepare
 from streamrun.rundir import checkpoints
@@ -49,16 +50,16 @@ def added(*components):
     return [f"pipeline.{component}" for component in components]
 
 
-def loop_of(config, *overrides):
-    return assemble(prepare(config, overrides), Distributed()).loop
+def trainer_of(config, *overrides):
+    return assemble(prepare(config, overrides), Distributed()).trainer
 
 
-def take_step(loop, *batches):
-    return loop.step([loop.store.feed(batch) for batch in batches])
+def take_step(trainer, *batches):
+    return trainer.train_step(batches)
 
 
 def test_quotas_hold_in_every_batch_repeats_are_reported_and_validation_sees_each_row_once(project, two_tasks):
-    assert loop_of(two_tasks).plan.epoch(0).counts.tolist() == [[6, 2]] * 17
+    assert trainer_of(two_tasks).sampler.epoch(0).counts.tolist() == [[6, 2]] * 17
     run = project.train(two_tasks)
     assert "An epoch goes through 'small' 3.40 times (34 rows of 10)." in (run / "run.log").read_text()
     rows = project.streams(run, "sign,sign_head,shade_head", "--split", "validation")
@@ -81,13 +82,13 @@ def test_a_data_set_without_a_split_leaves_its_scores_empty(project, two_tasks):
 
 def test_a_head_without_rows_stands_still_and_is_logged_as_empty(project, two_tasks):
     overrides = ["training.mix=in_turn", "training.optimizer.weight_decay=0.1", "training.log_every=1"]
-    loop = loop_of(two_tasks, *overrides)
-    epoch, optimizer = loop.plan.epoch(0), loop.step.optimizer
-    take_step(loop, epoch[1])
-    head = loop.graph.nodes["shade_head"].weights
-    before = copy.deepcopy([head, [optimizer.torch.state[weight] for weight in head]])
-    assert list(take_step(loop, epoch[0])) == ["sign_loss"]
-    torch.testing.assert_close([head, [optimizer.torch.state[weight] for weight in head]], before, rtol=0, atol=0)
+    trainer = trainer_of(two_tasks, *overrides)
+    epoch, optimizer = trainer.sampler.epoch(0), trainer.optimizers[0]
+    take_step(trainer, epoch[1])
+    head = trainer.graph.nodes["shade_head"].weights
+    before = copy.deepcopy([head, [optimizer.state[weight] for weight in head]])
+    assert list(take_step(trainer, epoch[0])) == ["sign_loss"]
+    torch.testing.assert_close([head, [optimizer.state[weight] for weight in head]], before, rtol=0, atol=0)
     first, second, *_ = read_csv(project.train(two_tasks, *overrides) / "steps.csv")
     assert (first["shade_loss"], second["sign_loss"]) == ("", "") and float(first["sign_loss"]) > 0
 
@@ -151,13 +152,11 @@ def test_losses_and_gradients_equal_those_of_a_loop_that_indexes_rows_by_hand(
     training = {"batch_size": dict(zip(names, quotas, strict=True)), "mix": mode, "accumulate": accumulate}
     training |= {"optimizer": {"type": "sgd", "lr": 0.5}, "device": "cpu"}
     data = {name: {"train": str(folder / f"{name}.npz")} for name in names}
-    loop = loop_of({"seed": 1, "data": data, "pipeline": pipeline, "training": training})
+    trainer = trainer_of({"seed": 1, "data": data, "pipeline": pipeline, "training": training})
 
-    plain, learned = copy.deepcopy(loop.graph.modules()), copy.deepcopy(loop.step.objective.log_variances)
-    optimizer = torch.optim.SGD(
-        [*(w for module in plain.values() for w in module.parameters()), *learned.values()], 0.5
-    )
-    for epoch in map(loop.plan.epoch, range(3)):
+    plain, learned = copy.deepcopy(trainer.model), copy.deepcopy(trainer.phases[0].weighting.log_variances)
+    optimizer = torch.optim.SGD([*plain.parameters(), *learned.values()], 0.5)
+    for epoch in map(trainer.sampler.epoch, range(3)):
         batches = [epoch[index] for index in range(min(accumulate, len(epoch)))]
         rows = np.concatenate([batch.positions for batch in batches])
         shared = plain["shared"](x[rows])
@@ -171,27 +170,26 @@ def test_losses_and_gradients_equal_those_of_a_loop_that_indexes_rows_by_hand(
                 expected[f"loss{n}"], s = loss.item(), learned.get(f"loss{n}")
                 (weight * loss if s is None else torch.exp(-s) * loss + s / 2).backward(retain_graph=True)
         optimizer.step()
-        found = {name: float(loss.total / loss.count) for name, loss in take_step(loop, *batches).items()}
+        found = {name: float(loss.total / loss.count) for name, loss in take_step(trainer, *batches).items()}
         assert found == pytest.approx(expected, abs=1e-5)
-        for name, module in loop.graph.modules().items():
-            torch.testing.assert_close(module.state_dict(), plain[name].state_dict(), atol=1e-5, rtol=1e-4)
-        torch.testing.assert_close(loop.step.objective.log_variances, learned, atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(trainer.model.state_dict(), plain.state_dict(), atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(trainer.phases[0].weighting.log_variances, learned, atol=1e-5, rtol=1e-4)
 
 
 def test_fixed_quotas_can_be_captured_with_one_layout_and_a_mask_is_named_as_the_obstacle(two_tasks):
     joined = added("answer={type: join, inputs: [sign_head, shade_head]}", "truth={type: join, inputs: [sign, shade]}")
-    loop = loop_of(two_tasks, *joined, "pipeline.right={type: accuracy, inputs: [answer, truth]}")
-    epoch = loop.plan.epoch(0)
-    assert loop.blocker() is None
-    assert len({loop.store.feed(epoch[index])[0] for index in range(len(epoch))}) == 1
-    masked = loop_of(two_tasks, *added("m={type: mask, inputs: a, below: 0}", "sign_loss.when=m"))
-    assert "'sign_loss'" in masked.blocker()
+    trainer = trainer_of(two_tasks, *joined, "pipeline.right={type: accuracy, inputs: [answer, truth]}")
+    epoch = trainer.sampler.epoch(0)
+    assert known_blocker(trainer) is None
+    assert len({trainer.train_data.feed(epoch[index]).layout for index in range(len(epoch))}) == 1
+    masked = trainer_of(two_tasks, *added("m={type: mask, inputs: a, below: 0}", "sign_loss.when=m"))
+    assert "'sign_loss'" in known_blocker(masked)
 
 
 def test_a_loss_weight_follows_its_schedule_and_stopping_waits_for_it(project, two_tasks):
     ramp = ["pipeline.shade_loss.loss_weight={start: 0, end: 1, epochs: 3}", "training.epochs=5"]
     run = project.train(two_tasks, *ramp, "training.steps=1")
-    first = loop_of(two_tasks).graph.weights()
+    first = trainer_of(two_tasks).model.state_dict()
     moved = {
         key
         for key, weight in checkpoints.read(run / "checkpoints/last.safetensors")[0].items()
@@ -283,10 +281,10 @@ def test_sequences_and_several_outputs_are_routed_and_joined(project):
         np.testing.assert_allclose(row["either"], row["some"] if source["kept"] else states, atol=1e-6)
         assert row["again.final"] == (None if source["kept"] else pytest.approx(row["read.final"], abs=1e-6))
     # A batch that mixes both data sets pads the tags less than the words.
-    loop = loop_of(run / "config.yaml")
-    loop.graph.load_weights(checkpoints.read(run / "checkpoints/best.safetensors")[0])
-    batch = loop.plan.epoch(0)[0]
-    losses = take_step(loop, batch)
+    trainer = trainer_of(run / "config.yaml")
+    trainer.model.load_weights(checkpoints.read(run / "checkpoints/best.safetensors")[0])
+    batch = trainer.sampler.epoch(0)[0]
+    losses = take_step(trainer, batch)
     for name in ("tag_loss", "second_loss"):
         alone = sum(rows[row][name] * len(tagged[row]["tags"]) for row in batch.positions[:2])
         assert float(losses[name].total) == pytest.approx(alone, abs=1e-5)
@@ -368,10 +366,12 @@ def test_a_mistake_is_found_before_the_run(project, two_tasks, override, message
 
 def test_sampling_and_a_curriculum_read_columns(project, two_tasks):
     table = read_csv("big.csv")
-    bounded = loop_of(two_tasks, "training.curriculum={by: a, at_least: {start: 0.8, end: 0, steps: 1}}").plan.epoch(0)
+    bounded = trainer_of(
+        two_tasks, "training.curriculum={by: a, at_least: {start: 0.8, end: 0, steps: 1}}"
+    ).sampler.epoch(0)
     assert min(float(table[row]["a"]) for row in bounded[0].positions[:6]) >= 0.8
     for name in ("hue", "{big: hue}"):
-        drawn = loop_of(two_tasks, f"training.balance={name}").plan.epoch(0).positions
+        drawn = trainer_of(two_tasks, f"training.balance={name}").sampler.epoch(0).positions
         counts = np.unique([table[row]["hue"] for row in drawn[drawn < 100]], return_counts=True)[1]
         assert np.ptp(counts) <= 3
 
@@ -386,7 +386,7 @@ def test_a_curriculum_bounds_the_length_of_a_sequence_and_leaves_the_number_of_s
     bound = f"training.curriculum={{by: {by}, at_most: {{start: 2, end: 10, epochs: 2}}}}"
     overrides = [bound, "training.similar_lengths=true"]
     assembly = assemble(prepare(config := project.write("c.yaml", TAGGER), overrides), Distributed())
-    longest = (assembly.loop.plan.epoch(0).positions % 8 + 1).reshape(4, 4).max(1)
+    longest = (assembly.trainer.sampler.epoch(0).positions % 8 + 1).reshape(4, 4).max(1)
     assert (longest <= [2, 3, 4, 5]).all()
     assert read_csv(project.train(config, *overrides) / "metrics.csv")[-1]["step"] == str(assembly.total_steps) == "8"
 

@@ -17,7 +17,7 @@ def slow(x):
 """
 
 
-def test_a_profile_names_the_slow_component_and_what_prevents_capture_and_changes_no_bit(project):
+def test_a_profile_names_the_slow_component_and_what_prevents_replay_and_changes_no_bit(project):
     project.write("parts.py", PARTS)
     arguments = [
         project.classifier(),

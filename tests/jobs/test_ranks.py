@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,16 +79,12 @@ def test_the_number_of_ranks_does_not_change_the_experiment(project, config, siz
 
 
 def save_each_ranks_weights():
-    from streamrun.engine.trainer import Trainer
+    from streamrun.jobs.checkpointing import Checkpointing
 
-    state = Trainer.state
+    def write_weights(self, trainer):
+        Path(f"rank{trainer.ranks.rank}").write_bytes(checkpoints.pack(trainer.model.state_dict(), {}))
 
-    def saving(loop):
-        with open(f"rank{loop.ranks.rank}", "wb") as file:
-            file.write(checkpoints.pack(loop.graph.weights(), {}))
-        return state(loop)
-
-    Trainer.state = saving
+    Checkpointing.on_train_end = write_weights
 
 
 def test_each_rank_gets_one_task_alone(project, config):

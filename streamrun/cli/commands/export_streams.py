@@ -1,11 +1,7 @@
-import sys
-from pathlib import Path
-
 import click
 
 from streamrun.cli.commands.test import checkpoint_option
 from streamrun.cli.shared import load_libraries, names, printable, split_source
-from streamrun.errors import Mistake
 
 
 @click.command()
@@ -41,8 +37,8 @@ def command(
     from streamrun.cli.display import Lines
     from streamrun.errors import shown
     from streamrun.formats import writers
-    from streamrun.jobs.predict import Streaming, is_data_file
-    from streamrun.rundir.directory import RunDirectory
+    from streamrun.jobs.export_streams import ExportRequest, export_streams
+    from streamrun.jobs.predict import Predictor
     from streamrun.tools.sweep.ledger import latest_runs
 
     listener = Lines()
@@ -51,34 +47,8 @@ def command(
     if source is None:
         source = latest_runs()[0]
         listener.say(f"The latest run is {shown(source)}.")
-    job = Streaming(source, overrides, names(streams), listener, checkpoint)
-    inputs = job.inputs(split, data, dataset)
-    exporters = {label: job.exporters(label, bool(split or data)) for label in inputs if not job.streams}
-    for node in job.graph.nodes.values():
-        if exact and hasattr(node.instance, "dialect"):
-            node.instance.dialect = node.instance.dialect._replace(guard_formulas=False)
-    if job.run and exporters and not output:
-        for label, rows in inputs.items():
-            for file in job.export(exporters[label], rows, label, job.run.directory.exports):
-                click.echo(printable(shown(file)))
-        return
-
-    files = [(label, node) for label, nodes in exporters.items() for node in nodes if hasattr(node.instance, "dialect")]
-    if exporters and len(files) != 1:
-        raise Mistake(
-            f"the exporters write {len(files)} files, and this writes one. Choose with --streams and --split."
-        )
-    label, exporter = files[0] if files else (next(iter(inputs)), None)
-    dialect = exporter.instance.dialect if exporter else writers.Dialect(guard_formulas=not exact)
-    path = Path(output) if output else job.run.directory.exports / f"streams.{label}.csv" if job.run else None
-    if path and is_data_file(path, job.setup, inputs):
-        raise Mistake(f"{path} is a data file of this experiment. Choose another --output.")
-    if path and path.name in ("metrics.csv", "steps.csv") and RunDirectory(path.parent).record.is_file():
-        raise Mistake(f"{path} is a run's log. Choose another --output.")
-    with job.table(inputs[label], label, exporter) as table:
-        if path is None or output == "-":
-            writers.write_stream(sys.stdout.buffer, "csv", table.batches(), dialect, listener.say)
-            sys.stdout.buffer.flush()
-        else:
-            writers.write_file(path, table.batches(), dialect, listener.say)
-            click.echo(printable(shown(path)))
+    request = ExportRequest(names(streams), split, data, dataset, output, exact)
+    predictor = Predictor.open(source, overrides, listener, request.streams, prune=True, checkpoint=checkpoint)
+    predictor.warn_if_unfinished()
+    for file in export_streams(predictor, request):
+        click.echo(printable(shown(file)))

@@ -23,12 +23,16 @@ def command(run: Path, overrides: tuple[str, ...], as_json: bool, checkpoint: st
 def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool, checkpoint: str | None) -> None:
     load_libraries()
     from streamrun.cli.display import Lines, print_table
-    from streamrun.jobs.listener import describe
-    from streamrun.jobs.trained_run import TrainedRun
+    from streamrun.jobs.predict import Predictor
+    from streamrun.rundir.directory import RunDirectory
 
-    scores = TrainedRun(run, overrides, checkpoint=checkpoint).score(split, listener := Lines())
+    listener = Lines()
+    RunDirectory.open(run)  # a config has no weights to score
+    predictor = Predictor.open(run, overrides, listener, checkpoint=checkpoint)
+    predictor.warn_if_unfinished()
+    scores = predictor.score(split)
     if any(0 < scores.counts.get(name, 0) < covered for name, covered in scores.covered.items()):
-        listener.say(f"{split}: {describe(scores)}")
+        listener.say(f"{split}: {scores.describe()}")
     if as_json:
         finite = {
             name: value if value is None or math.isfinite(value) else None for name, value in scores.values.items()

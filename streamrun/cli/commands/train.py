@@ -30,20 +30,17 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
     load_libraries()
     from streamrun.cli.display import display, print_table
     from streamrun.engine.distributed import Distributed, launched_size
+    from streamrun.jobs.profile import HEADER, Profile
     from streamrun.jobs.train import resume, train
 
-    listener = display()
-    if profile:
-        from streamrun.jobs.listener import together
-        from streamrun.jobs.profile import HEADER, Profile
-
-        if devices > 1 or launched_size() > 1:
-            raise click.UsageError("--profile times one rank. Leave out --devices or torchrun.")
-        listener = together(listener, timing := Profile())
+    if profile and (devices > 1 or launched_size() > 1):
+        raise click.UsageError("--profile times one rank. Leave out --devices or torchrun.")
+    profiler = Profile()
+    callbacks = [profiler] if profile else []
     if run:
-        job = functools.partial(resume, run, words, listener)
+        job = functools.partial(resume, run, words, display(), callbacks=callbacks)
     else:
-        job = functools.partial(train, source, words[1:], run_dir, listener)
+        job = functools.partial(train, source, words[1:], run_dir, display(), callbacks=callbacks)
     if devices == 1:
         with Distributed.of_launcher() as ranks:
             outcome = job(ranks=ranks)
@@ -59,5 +56,5 @@ def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devi
         click.echo(printable(line))
     if profile:
         click.echo()
-        print_table(HEADER, timing.rows())
-        click.echo(printable("\n".join(timing.notes())))
+        print_table(HEADER, profiler.rows())
+        click.echo(printable("\n".join(profiler.write_trace(outcome.directory))))

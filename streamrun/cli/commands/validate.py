@@ -40,8 +40,9 @@ def command(
     from streamrun.engine.distributed import Distributed
     from streamrun.files.atomic import replacing
     from streamrun.graph.declaration import LOSS
-    from streamrun.jobs.assemble import assemble, data_notes, encode_splits
+    from streamrun.jobs.assemble import assemble
     from streamrun.jobs.build import prepare
+    from streamrun.jobs.splits import data_notes, encode_splits
     from streamrun.tools.describe import findings
     from streamrun.tools.draw import boxes_of, drawer_for
 
@@ -51,7 +52,7 @@ def command(
         w.requires_grad for n in setup.graph.nodes.values() for w in n.weights
     )
     with torch_settings(setup.experiment.training, setup.graph.device):
-        stores = assemble(setup, Distributed(), to_check=True).stores if trains else encode_splits(setup)
+        stores = assemble(setup, Distributed(), to_check=True).splits if trains else encode_splits(setup)
         choosing = [f"data.{column}" for dataset in setup.datasets.values() for column in dataset.config.columns]
         choosing += map(setup.graph.wiring.resolve, setup.experiment.training.streams_named())
         notes = [*data_notes(stores), *findings(setup.graph, stores, choosing)]

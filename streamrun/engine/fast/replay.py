@@ -1,108 +1,246 @@
-"""Replays a recording for each batch layout: of the whole step as a CUDA graph, or of its gradients on a CPU."""
+"""Records the training step once for each batch layout, and replays it: as a CUDA graph, or from a tape on a CPU."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from streamrun.loader.encoded_split import Layout
+from streamrun.engine.callbacks import Callback
+from streamrun.engine.diagnosis import explain_step
+from streamrun.engine.fast import eligibility, proof, tape
+from streamrun.engine.fast.cuda_graph import CudaRecorder
+from streamrun.engine.fast.eligibility import NotReplayable
+from streamrun.engine.fast.finite import NotFiniteFlag
+from streamrun.engine.fast.optimizers import FusedUpdate
+from streamrun.engine.metrics import Metrics
+from streamrun.engine.trainer import Trainer
+from streamrun.graph.python_state import PythonState
+from streamrun.graph.values import Loss
+from streamrun.loader.batch_sampler import Batch
+from streamrun.loader.encoded_split import Layout, MicroBatch
 
-Fed = Sequence[tuple[Layout, list[Tensor]]]  # the batches that one step accumulates
-Result = TypeVar("Result")
+WARM_UPS = 2  # the steps that a layout first takes unrecorded. They are real steps, so nothing is trained twice.
+
+Losses = dict[str, Loss]
+Key = tuple[Layout, ...]  # of the micro-batches of a step
 
 
-class NotRecorded(Exception):
-    """The function has not run."""
+class Replay(Callback):
+    """Wraps the trainer's step where replaying it is possible and worth it, and says why where it is not."""
 
+    only_watches = True
 
-class CudaRecorder:
-    """The calls that need a GPU."""
+    def on_train_start(self, trainer: Trainer) -> None:
+        on_gpu = trainer.graph.device.type == "cuda"
+        if not trainer.settings.capture or not (on_gpu or tape.is_worthwhile(trainer)):
+            return
+        if blocker := eligibility.known_blocker(trainer) or eligibility.callback_blocker(trainer):
+            trainer.say(f"The step is not replayed: {blocker}.")
+            return
+        trainer.train_data.bucketed = on_gpu
+        recorder = CudaRecorder(trainer.graph.device) if on_gpu else tape.TapeRecorder()
+        trainer.train_step = ReplayedStep(trainer, recorder)
 
-    warm_ups = 2  # steps that a layout first takes as they stand. They are real steps, so nothing is trained twice.
-    most_recordings = 64
+    def on_epoch_start(self, trainer: Trainer) -> None:
+        self._note_access(trainer)
 
-    def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
-        self.pool = torch.cuda.graph_pool_handle()
+    def on_log(self, trainer: Trainer, losses: dict[str, float | None]) -> None:
+        if not all(callback.only_watches for callback in trainer.callbacks):
+            self._note_access(trainer)
 
-    def warm_up(self, function: Callable[[], Any]) -> Any:
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            result = function()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        return result
+    def on_validation_end(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._note_access(trainer)
 
-    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """Runs it once. Returns what replays it, and the tensors that each replay overwrites."""
-        graph = torch.cuda.CUDAGraph()
-        generator = torch.cuda.default_generators[self.stream.device_index]
-        unrecorded = generator.clone_state()
-        try:
-            # Where ending a capture fails, torch stays on its stream. The outer context goes back.
-            with torch.cuda.stream(torch.cuda.current_stream()):  # noqa: SIM117
-                # Other threads write checkpoints and prefetch meanwhile.
-                with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-                    result = function()
-        except Exception as error:
-            generator.graphsafe_set_state(unrecorded)  # one that is left capturing refuses every later draw
-            raise NotRecorded(error.__cause__ or error) from None
-        graph.replay()
-        return graph.replay, result
+    def _note_access(self, trainer: Trainer) -> None:
+        if isinstance(trainer.train_step, ReplayedStep):
+            trainer.train_step.model_was_handed_out = True
 
 
 class _Recording(NamedTuple):
     replay: Callable[[], None]
-    inputs: Fed
-    result: Any
+    inputs: list[MicroBatch]  # it reads these tensors, and writes the following
+    losses: Losses
+    gradients: list[Tensor | None]
 
 
-class Replayer(Generic[Result]):
-    """Stands in for a function of some batches. What it returns is good until the next call."""
+class ReplayedStep:
+    """Stands in for the plain step. The losses that it returns are good until its next call."""
 
-    def __init__(
-        self, function: Callable[[Fed], Result], device: torch.device, recorder: Any, say: Callable[[str], None]
-    ) -> None:
-        self.function, self.device, self.recorder, self.say = function, device, recorder, say
-        self.recordings: dict[Any, _Recording] = {}
-        self.seen: Counter[Any] = Counter()
-        self.gave_up = False
+    def __init__(self, trainer: Trainer, recorder: CudaRecorder | tape.TapeRecorder) -> None:
+        self.trainer, self.recorder = trainer, recorder
+        self.plain_step, (self.phase,) = trainer.train_step, trainer.phases
+        self.device = trainer.graph.device
+        self.model_was_handed_out = False  # then Python has had a chance to change it
 
-    def __call__(self, batches: Fed) -> Result:
-        key = tuple(layout for layout, _ in batches)
-        if not (recording := self.recordings.get(key)):
-            result: Result = self._meet(key, on_device(batches, self.device, copy=True))
-            return result
-        for (_, slots), (_, tensors) in zip(recording.inputs, batches, strict=True):
-            for slot, tensor in zip(slots, tensors, strict=True):
+        self._recordings: dict[Key, _Recording] = {}
+        self._times_seen: Counter[Key] = Counter()
+        self._earlier_inputs: dict[Key, list[MicroBatch]] = {}
+        self._last_replayed: _Recording | None = None
+        self._python_state: PythonState | None = None
+        self._has_given_up = False
+
+        # Nothing is read back after a step. A bad one, and all after it, are skipped and counted.
+        self._not_finite = NotFiniteFlag(self.device, {torch.float32, *(each.dtype for each in self.phase.parameters)})
+        self._skipped = torch.zeros((), device=self.device)
+        self._unchecked: list[tuple[int, Sequence[Batch]]] = []
+        is_fused = FusedUpdate.suits(self.phase.optimizer)
+        self._fused = FusedUpdate(self.phase.optimizer, self._not_finite.flag) if is_fused else None
+        self._records_update = is_fused
+
+    def __call__(self, batches: Sequence[Batch]) -> Losses:
+        if self._fused and self._fused.follow_groups() and self._records_update:
+            self._records_update = False  # a recording would keep the old settings
+            self._recordings.clear()
+        if self.model_was_handed_out:
+            self.model_was_handed_out = False
+            self._give_up_on_changes()
+        if self._has_given_up:
+            self.synchronize()
+            with self._reading_tensors():  # as before, since a rate in a tensor is rounded otherwise on a GPU
+                return self.plain_step(batches)
+
+        self._unchecked.append((self.trainer.step + 1, batches))
+        micro_batches = [self.phase.data.feed(batch) for batch in batches]
+        key = tuple([micro_batch.layout for micro_batch in micro_batches])
+        recording = self._recordings.get(key)
+        losses = self._replay(recording, micro_batches) if recording else self._run_and_record(key, micro_batches)
+        if not self._records_update:
+            self._update()
+        return losses
+
+    def synchronize(self) -> None:
+        """If a step was skipped as not finite, it is run again the plain way, to say why."""
+        unchecked, self._unchecked = self._unchecked, []
+        skipped = int(self._skipped) if unchecked else 0
+        if not skipped:
+            return
+        step, batches = unchecked[-skipped]
+        try:
+            self.plain_step(batches)
+            raise FloatingPointError("a loss or gradient was NaN or infinite, and was not when run again")
+        except Exception as error:
+            raise explain_step(error, step, self.phase.data, batches, self.trainer.ranks) from error
+
+    def _step(self, inputs: list[MicroBatch]) -> Losses:
+        """What is recorded."""
+        losses = self.phase.forward_backward(inputs).losses
+        self._not_finite.check([*self.phase.gradients(), *(loss.total for loss in losses.values())])
+        self._skipped.add_(self._not_finite.flag)
+        if self._records_update:
+            self._update()
+        return losses
+
+    def _update(self) -> None:
+        if not self._fused:
+            self.synchronize()  # this optimizer cannot be told to skip a step
+        with self._reading_tensors():
+            self.phase.update()
+
+    def _reading_tensors(self) -> AbstractContextManager[None]:
+        return self._fused.reading_tensors() if self._fused else nullcontext()
+
+    def _replay(self, recording: _Recording, micro_batches: list[MicroBatch]) -> Losses:
+        for slots, micro_batch in zip(recording.inputs, micro_batches, strict=True):
+            for slot, tensor in zip(slots.tensors, micro_batch.tensors, strict=True):
                 slot.copy_(tensor, non_blocking=True)
         try:
             recording.replay()
         except Exception:
-            self.function(recording.inputs)  # fails too, and within a component that the message can name
+            self._step(recording.inputs)  # fails too, and within a component that the message can name
             raise
-        result = recording.result
-        return result
+        # An update outside the recording may have put other tensors there.
+        if recording is not self._last_replayed or not self._records_update:
+            for parameter, gradient in zip(self.phase.parameters, recording.gradients, strict=True):
+                parameter.grad = gradient
+            self._last_replayed = recording
+        return recording.losses
 
-    def _meet(self, key: Any, inputs: Fed) -> Any:
-        if self.gave_up or len(self.recordings) >= self.recorder.most_recordings:
-            return self.function(inputs)
-        self.seen[key] += 1
-        if self.seen[key] <= self.recorder.warm_ups:
-            return self.recorder.warm_up(lambda: self.function(inputs))
-        try:
-            replay, result = self.recorder.record(lambda: self.function(inputs))
-        except NotRecorded as error:
-            self.say(f"The step runs without a CUDA graph: recording it failed ({error}).")
-            replay, result = None, self.function(inputs)
-        if replay:
-            self.recordings[key] = _Recording(replay, inputs, result)
+    def _run_and_record(self, key: Key, micro_batches: list[MicroBatch]) -> Losses:
+        inputs = [micro_batch.to(self.device, copy=True) for micro_batch in micro_batches]
+        self._last_replayed = None
+        self._times_seen[key] += 1
+        if len(self._recordings) >= self.recorder.most_recordings:
+            return self._step(inputs)
+        if self._times_seen[key] > WARM_UPS and key in self._earlier_inputs:
+            losses = self._record_and_prove(key, inputs)
         else:
-            self.gave_up = True
-            self.recordings.clear()  # on a GPU, they draw from the random state that has just been replaced
-        return result
+            losses = self._warm_up(inputs, is_watched=self._times_seen[key] >= WARM_UPS)
+            self._earlier_inputs[key] = inputs
+        self._give_up_on_changes()
+        return losses
 
+    def _warm_up(self, inputs: list[MicroBatch], is_watched: bool) -> Losses:
+        """A layout's first step is not watched, since it may import or compile something."""
 
-def on_device(batches: Fed, device: torch.device, copy: bool = False) -> Fed:
-    return [(layout, [tensor.to(device, non_blocking=True, copy=copy) for tensor in fed]) for layout, fed in batches]
+        def step() -> Losses:
+            if not is_watched:
+                return self._step(inputs)
+            losses, blocker = eligibility.watch_calls(lambda: self._step(inputs))
+            if blocker:
+                self._give_up(blocker)
+            return losses
+
+        losses: Losses = self.recorder.warm_up(step)
+        return losses
+
+    def _record_and_prove(self, key: Key, inputs: list[MicroBatch]) -> Losses:
+        """Records on the last batch of this layout, and replays on the new one. Only the plain step's work is kept."""
+        slots, changeable = self._earlier_inputs.pop(key), self._changeable_tensors()
+        if not self.recorder.has_room_for(3 * proof.size_in_bytes(changeable)):
+            self._give_up("a recording would not fit in memory beside it")
+            return self._step(inputs)
+        snapshot = proof.Snapshot(self.phase, changeable)
+        try:
+            replay, recorded_losses = self.recorder.record(lambda: self._step(slots))
+            recording = _Recording(replay, slots, recorded_losses, [each.grad for each in self.phase.parameters])
+            replayed = snapshot.outcome_of(lambda: self._replay(recording, inputs))
+        except Exception as error:  # if the step itself is at fault, the plain one will show it
+            self._give_up(str(error) if isinstance(error, NotReplayable) else f"recording it failed ({error})")
+            snapshot.restore()
+            return self._step(inputs)
+
+        snapshot.restore()
+        self._last_replayed = None
+        losses = self._step(inputs)
+        if differing := snapshot.difference(replayed, losses):
+            self._give_up(f"a replay gave other {differing} than the plain step")
+        else:
+            self._recordings[key] = recording
+        return losses
+
+    def _changeable_tensors(self) -> proof.Groups:
+        assert self._python_state
+        trained = set(self.phase.parameters)
+        others = [tensor for tensor in self._python_state.tensors if tensor not in trained]
+        states = [value for state in self.phase.optimizer.state.values() for value in state.values()]
+        return {
+            "weights": self.phase.parameters,
+            "buffers": [tensor for tensor in others if tensor.layout == torch.strided],
+            "optimizer states": [value for value in states if isinstance(value, Tensor) and self._records_update],
+            "metrics": [running for sums in self.phase.metrics.sums.values() for running in sums],
+            "checks": [self._not_finite.flag, self._skipped],
+        }
+
+    def _give_up_on_changes(self) -> None:
+        """The first step may still settle things, such as caches. After it, Python must change nothing."""
+        if self._has_given_up:
+            return
+        model, earlier = self.trainer.model, self._python_state
+        components: list[Any] = [model[name] for name in model]
+        self._python_state = PythonState(components + [n.instance for n in eligibility.nodes_of_step(self.trainer)])
+        if blocker := eligibility.hook_blocker(self.trainer):
+            self._give_up(blocker)
+        elif earlier and (change := self._python_state.change_since(earlier)):
+            self._give_up(f"a component or a callback {change}")
+        elif self.phase.metrics.gathered:
+            self._give_up(f"'{next(iter(self.phase.metrics.gathered))}' gathers its items in Python")
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up = True
+        self._recordings.clear()
+        self._earlier_inputs.clear()
+        self._last_replayed = self._python_state = None
+        self.trainer.say(f"The step is not replayed: {reason}.")

@@ -3,74 +3,102 @@
 That spares a small model its Python, autograd, views and allocations, which are half of its step.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from streamrun.config.training import Training
 from streamrun.engine.device import work
-from streamrun.graph import kernels
-from streamrun.graph.model import Program
+from streamrun.engine.fast.eligibility import NotReplayable, nodes_of_step
+from streamrun.engine.trainer import Trainer
+from streamrun.graph.declaration import ENCODER
 
 MOST_WORK = 5e7  # a larger step is all kernels, and a tape would only hold on to its memory
 
 _aten = torch.ops.aten
 _UNSET = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _THROUGH_PYTHON = {_aten.lift_fresh, _aten.lift_fresh_copy, _aten.resize_, _aten.resize_as_, _aten.set_}
+_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # torch's functions of these names take the same arguments, and a microsecond or two less to call.
 _QUICKER = {_aten.sum.dim_IntList, _aten.div.Tensor, _aten.mul.Tensor}
 _QUICKER |= {op.default for op in (_aten.mm, _aten.addmm, _aten.index_select, _aten.clamp, _aten._log_softmax)}
-_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-def suits(program: Program, training: Training) -> bool:
-    """Only built-in components, whose replays are tested. Sequences have too many layouts.
-
-    Other code may keep state in Python, and a few of torch's own functions differ while they are recorded.
-    """
-    nodes, specs = program.nodes, program.graph.specs
-    is_known = all(str(getattr(n.declaration.target, "__module__", "")).startswith("streamrun.") for n in nodes)
-    is_regular = not program.blocker() and not any(specs[s].is_sequence for node in nodes for s in node.sources)
-    rows = max(32, training.rows_per_batch * training.accumulate)  # gradients take their room however few there are
-    return kernels.PRIVATE and is_known and is_regular and work(nodes, rows) <= MOST_WORK
+def is_worthwhile(trainer: Trainer) -> bool:
+    """For a small model in one process. Sequences have too many layouts."""
+    nodes = [node for node in nodes_of_step(trainer) if node.role != ENCODER]
+    if trainer.ranks.size > 1 or any(trainer.graph.specs[s].is_sequence for node in nodes for s in node.sources):
+        return False
+    rows = trainer.settings.rows_per_batch * trainer.settings.accumulate
+    return work(nodes, max(32, rows)) <= MOST_WORK  # gradients take their room however few rows there are
 
 
-class Tape:
+class TapeRecorder:
+    most_recordings = 16  # each keeps all the tensors of a step
+
+    def warm_up(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def has_room_for(self, size: int) -> bool:
+        return size <= 2**30
+
+    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Returns what replays the function, and its result, which each replay overwrites."""
+        with Tape() as tape:
+            result = function()
+        if tape.blocker:
+            raise NotReplayable(tape.blocker)
+        return tape.replay, result
+
+
+class Tape(TorchDispatchMode):
+    """Sees each kernel that is called within it, also by autograd."""
+
     def __init__(self) -> None:
+        super().__init__()
         self.calls: list[Callable[[], Any]] = []
-        self.is_whole = True  # false once a value has passed through Python, which a replay would miss
+        self.blocker: str | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not self.blocker:
+            self._add(op, args, kwargs or {}, result)
+        return result
 
     def replay(self) -> None:
         with torch.inference_mode():
             for call in self.calls:
                 call()
 
-    def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given, made = [*_tensors([args, [*kwargs.values()]])], [*_tensors(result)]
         is_by_values = _BY_VALUES.intersection(op.tags) and not _indexes_by_position(op, given)
-        if is_by_values or op.overloadpacket in _THROUGH_PYTHON or any(t.layout != torch.strided for t in given + made):
-            self.is_whole = False
-        if not self.is_whole or op.overloadpacket in _UNSET or torch.Tag.inplace_view in op.tags:
+        if is_by_values or op.overloadpacket in _THROUGH_PYTHON:
+            self.blocker = f"values or shapes pass through Python, in {op}"
+        elif any(tensor.layout != torch.strided for tensor in given + made):
+            self.blocker = "it has sparse tensors"
+        if (
+            self.blocker
+            or op.overloadpacket in _UNSET
+            or torch.Tag.inplace_view in op.tags
+            or op.namespace == "profiler"
+        ):
             return
         args, kwargs, result = _aliases(args), {key: _aliases(own) for key, own in kwargs.items()}, _aliases(result)
-        if kernels.writes(op):
+        makes_nothing_new = _all_within(made, given)
+        if op._schema.is_mutable or not made:
             call = partial(op, *args, **kwargs)
-            self.calls.append(call if _all_within(made, given) else partial(_copying, call, [*_tensors(result)]))
-        elif not _all_within(made, given):  # a view follows its base
+            self.calls.append(call if makes_nothing_new else partial(_copying, call, [*_tensors(result)]))
+        elif not makes_nothing_new:  # a view follows its base
             self.calls.append(_into(result, op, args, kwargs))
-
-
-class TapeRecorder:
-    warm_ups, most_recordings = 0, 16  # each keeps all the tensors of a step
-
-    def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None] | None, Any]:
-        tape = Tape()
-        with kernels.observed_by(tape.add):
-            result = function()
-        return tape.replay if tape.is_whole else None, result
 
 
 def _into(result: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
@@ -82,9 +110,22 @@ def _into(result: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[
     if op in _QUICKER:
         return partial(getattr(torch, op.overloadpacket.__name__), *args, **kwargs, out=result)
     slots = result if isinstance(result, tuple) else (result,)
-    if all(isinstance(slot, Tensor) for slot in slots) and (variant := kernels.out_variant(op)):
-        return partial(variant[0], *args, **kwargs, **dict(zip(variant[1], slots, strict=True)))
+    if all(isinstance(slot, Tensor) for slot in slots) and (variant := _out_variant(op)):
+        twin, out_names = variant
+        return partial(twin, *args, **kwargs, **dict(zip(out_names, slots, strict=True)))
     return partial(_copying, partial(op, *args, **kwargs), [*_tensors(result)])
+
+
+@functools.cache
+def _out_variant(op: Any) -> tuple[Any, list[str]] | None:
+    """The kernel's twin that writes straight into given tensors, and the names of those arguments."""
+    signature = [(argument.name, argument.type) for argument in op._schema.arguments]
+    for twin in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        outs = [argument.name for argument in twin._schema.arguments if argument.is_out]
+        ins = [(argument.name, argument.type) for argument in twin._schema.arguments if not argument.is_out]
+        if outs and ins == signature and torch.Tag.generated not in twin.tags:
+            return twin, outs
+    return None
 
 
 def _copying(call: Callable[[], Any], slots: list[Tensor]) -> None:
@@ -96,8 +137,9 @@ def _copying(call: Callable[[], Any], slots: list[Tensor]) -> None:
 def _tensors(tree: Any) -> Iterator[Tensor]:
     if isinstance(tree, Tensor):
         yield tree
-    for branch in tree if isinstance(tree, list | tuple) else ():
-        yield from _tensors(branch)
+    elif isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from _tensors(branch)
 
 
 def _aliases(tree: Any) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,20 +14,20 @@ import torch
 from streamrun.config.experiment import read_experiment
 from streamrun.config.layers import Overrides
 from streamrun.data.dataset import Rows
-from streamrun.engine.device import precision, torch_settings
 from streamrun.engine.diagnosis import explain
+from streamrun.engine.evaluate import forward
 from streamrun.errors import Mistake, Problems, suggest
 from streamrun.formats.arrow import whole
-from streamrun.graph.declaration import ENCODER, LOSS, METRIC
-from streamrun.graph.model import ComponentError, Program
-from streamrun.graph.random_state import get_state, seed_all, set_state
+from streamrun.graph import random_state
+from streamrun.graph.model import ComponentError
 from streamrun.graph.routing import Routes
 from streamrun.graph.values import Gathered
 from streamrun.graph.wiring import column_of
-from streamrun.jobs.build import Config, Setup, prepare
+from streamrun.jobs.build import Config
 from streamrun.jobs.listener import Listener
+from streamrun.jobs.predict import Predictor
 from streamrun.jobs.sampling import make_batch_sampler
-from streamrun.jobs.trained_run import TrainedRun
+from streamrun.jobs.splits import step_scorers
 from streamrun.loader.batch_sampler import Batch
 from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.tools.golden.parts import Parts, of_column, of_value
@@ -45,76 +46,65 @@ class Batches:
 
     def __init__(self, source: Config, overrides: Overrides, settings: Settings, listener: Listener) -> None:
         self.settings = settings
-        if isinstance(source, Path) and source.is_dir():
-            run = TrainedRun(source, overrides, settings.streams)
-            self.setup, self.rows = run.setup, run.rows(settings.split, listener)
-        else:
-            self.setup = _seeded_setup(source, overrides, settings.streams)
-            self.rows = self.setup.rows(settings.split)
-        self.graph, self.training = self.setup.graph, self.setup.experiment.training
+        self.predictor = _open(source, overrides, settings.streams, listener)
+        self.setup, self.rows = self.predictor.setup, self.predictor.split_rows(settings.split)
+        self.graph, self.training = self.setup.graph, self.setup.training
         # Neither is left to the machine, since both change the bits.
         self.training.threads = 1
         if self.training.device == "auto":
-            self.graph.to(torch.device("cpu"))
+            self.setup.to(torch.device("cpu"))
         self.streams = self._streams()
         self._number = 0
         for node in self.graph.nodes.values():
-            if node.call and node.role != ENCODER:
-                node.call = self._with_own_seed(node.name, node.call)
+            node.adapters.append(partial(self._with_own_seed, node.name))
 
     def computed(self) -> Generator[dict[str, Found], None, None]:
         """A stream with no rows in a batch is absent from it."""
-        graph, state = self.graph, get_state(self.graph.device)
-        computed = [stream for stream in self.streams.values() if not column_of(stream)]
-        try:
-            with torch_settings(self.training, graph.device):
-                self._seed("encoders")
-                store = EncodedSplit(graph, self.rows, computed)
-                program = Program(graph, computed, store.stored)
-                graph.set_training(self.settings.split == "train" and not self.settings.evaluation)
-                for number, batch in enumerate(itertools.islice(self._plan(store), self.settings.batches)):
+        outputs = [stream for stream in self.streams.values() if not column_of(stream)]
+        with random_state.preserved(self.graph.device):
+            self._seed("encoders")
+            with self.predictor.encoded(self.rows, outputs) as data:
+                self.setup.model.train(self.settings.split == "train" and not self.settings.evaluation)
+                for number, batch in enumerate(itertools.islice(self._plan(data), self.settings.batches)):
                     self._number = number
-                    routes = self._run(store, program, batch)
-                    found = {name: self._found(stream, store, batch, routes) for name, stream in self.streams.items()}
+                    routes = self._run(data, outputs, batch)
+                    found = {name: self._found(stream, data, batch, routes) for name, stream in self.streams.items()}
                     yield {name: value for name, value in found.items() if value}
-        finally:
-            set_state(graph.device, state)
 
     def _streams(self) -> dict[str, str]:
         """By the name that each has in the file."""
         graph = self.graph
         columns = {name for rows in self.rows.values() for name in rows.source.table.column_names}
         every = [stream for stream in graph.covers if column_of(stream) in columns]
-        every += [
-            s for s, node in graph.producers.items() if not column_of(s) and node.declaration.returns is not Gathered
-        ]
-        names = {
-            stream: own if (own := column_of(stream)) and own not in graph.wiring.nodes else stream for stream in every
-        }
+        for stream, node in graph.producers.items():
+            if not column_of(stream) and node.declaration.returns is not Gathered:
+                every.append(stream)
+        names = {}
+        for stream in every:
+            column = column_of(stream)
+            names[stream] = column if column and column not in graph.wiring.nodes else stream
         for name in self.settings.streams:
             if graph.wiring.resolve(name) not in names:
                 raise Mistake(
                     f"'{name}' has no value for a batch of {self.settings.split}.{suggest(name, names.values())}"
                 )
-        return {names[stream]: stream for stream in [*map(graph.wiring.resolve, self.settings.streams)] or every}
+        asked = [graph.wiring.resolve(name) for name in self.settings.streams]
+        return {names[stream]: stream for stream in asked or every}
 
     def _plan(self, store: EncodedSplit) -> Iterator[Batch]:
         if self.settings.split != "train":
             return store.in_order(self.training.rows_per_batch)
-        scorers = [node.name for node in self.graph.having(LOSS, METRIC) if node.declaration.returns is not Gathered]
+        scorers = [node.name for node in step_scorers(self.graph)]
         if self.training.similar_lengths and scorers:
-            store = EncodedSplit(
-                self.graph, self.rows, scorers
-            )  # the sequences that training has, whichever are recorded
+            # The lengths are those of the sequences that training has, whichever are recorded.
+            store = EncodedSplit(self.graph, self.rows, scorers)
         epoch = make_batch_sampler(self.setup, store).epoch(0)
         return (epoch[index] for index in range(len(epoch)))
 
-    def _run(self, store: EncodedSplit, program: Program, batch: Batch) -> Routes:
-        layout, fed = store.feed(batch)
+    def _run(self, store: EncodedSplit, outputs: list[str], batch: Batch) -> Routes:
         self._seed("encoders")
         try:
-            with torch.no_grad(), precision(self.training, self.graph.device):
-                return program.run(store.streams(layout, [part.to(self.graph.device) for part in fed]), batch.counts)
+            return forward(self.setup.model, store, batch, outputs, self.training)
         except ComponentError as error:
             raise explain(error, f"In batch {self._number}", store, [batch]) from error
 
@@ -128,7 +118,7 @@ class Batches:
         if stream not in routes.streams:
             return None
         node = self.graph.producers[stream]
-        parts = of_value(routes.streams[stream], self.graph.specs[stream], hasattr(node.instance, "fills_padding"))
+        parts = of_value(routes.streams[stream], self.graph.specs[stream], node.hooks.fills_padding)
         return Found(parts, lambda row: _place(pieces, int(routes.chosen(node.cover).nonzero()[row]), None))
 
     def _with_own_seed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,18 +131,20 @@ class Batches:
         return seeded
 
     def _seed(self, name: str) -> None:
-        seed_all(self.graph.device, self.setup.experiment.seed, "golden", name, self._number)
+        random_state.seed_all(self.graph.device, self.setup.experiment.seed, "golden", name, self._number)
 
 
-def _seeded_setup(source: Config, overrides: Overrides, streams: list[str]) -> Setup:
-    prune = bool(streams)
-    with suppress(Mistake):  # `prepare` reports it, with the others
+def _open(source: Config, overrides: Overrides, streams: list[str], listener: Listener) -> Predictor:
+    if isinstance(source, Path) and source.is_dir():
+        return Predictor.open(source, overrides, listener, streams)
+    prune = True
+    with suppress(Mistake):  # opening it reports that, with the others
         experiment = read_experiment(source, overrides, Problems())
         if experiment.tree.get("seed") is None:
             overrides = {**overrides, "seed": SEED} if isinstance(overrides, Mapping) else [*overrides, f"seed={SEED}"]
         if experiment.training.similar_lengths or experiment.training.streams_named():
-            prune = False  # the plan reads other streams
-    return prepare(source, overrides, streams=streams, prune=prune)
+            prune = False  # the batch sampler reads other streams
+    return Predictor.open(source, overrides, listener, streams, prune)
 
 
 def _cells(pieces: list[Rows], column: str) -> pa.Array:

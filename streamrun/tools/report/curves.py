@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamrun.errors import import_extra
-from streamrun.jobs.assemble import PASS_COLUMNS, STEP_COLUMNS
+from streamrun.rundir.logs import PASS_COLUMNS, STEP_COLUMNS
 from streamrun.rundir.summary import Row, Summary, read_log
 from streamrun.tools.report.markup import Markup, tag
 

@@ -13,7 +13,7 @@ from streamrun.errors import Failure, Mistake
 from streamrun.graph.declaration import LOSS
 from streamrun.jobs.exports import unlabelled
 from streamrun.jobs.listener import Listener
-from streamrun.jobs.trained_run import TrainedRun
+from streamrun.jobs.predict import Predictor
 from streamrun.rundir.summary import Summary, cell_text
 from streamrun.tools.draw import as_svg, boxes_of
 from streamrun.tools.report.findings import Findings, examine
@@ -44,20 +44,20 @@ def details(summary: Summary, split: str | None, worst: int, listener: Listener)
 
 
 def _details(summary: Summary, split: str | None, worst: int) -> Iterator[Markup]:
-    run = TrainedRun(summary.directory.path, {"training.device": "auto"})
-    graph, training = run.setup.graph, run.setup.experiment.training
+    notes = _Notes()
+    predictor = Predictor.open(summary.directory.path, {"training.device": "auto"}, notes)
+    graph, training = predictor.graph, predictor.training
     yield tag("div", Markup(as_svg(boxes_of(graph))), class_="scroll graph")
     split = split or next((name for name in ("test", "validation") if name in summary.scores), "train")
-    notes = _Notes()
-    rows = run.rows(split, notes)
+    rows = predictor.split_rows(split)
     yield from map(note, notes.said)
     with torch_settings(training, graph.device):
         for loss in graph.having(LOSS):
             datasets = [name for index, name in enumerate(graph.datasets) if index in loss.cover.datasets]
             covered = {name: rows[name] for name in datasets if name in rows}
-            if not covered or unlabelled(graph, loss.name, covered) or getattr(loss.instance, "compares_rows", False):
+            if not covered or unlabelled(graph, loss.name, covered) or loss.hooks.compares_rows:
                 continue
-            findings = examine(graph, loss, covered, training, worst)
+            findings = examine(predictor.setup, loss, covered, worst)
             where = f"{split}, {loss.name}" if len(graph.having(LOSS)) > 1 else split
             if findings.confusion:
                 yield tag("div", _confusion(findings, where), _class_scores(findings, where), class_="beside")

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from streamrun.config.training import Training
 from streamrun.data.dataset import Rows
 from streamrun.engine.evaluate import run_pass
 from streamrun.engine.to_arrow import StreamTable
@@ -25,6 +24,7 @@ from streamrun.graph.node import Node
 from streamrun.graph.spec import MISSING, Spec
 from streamrun.graph.values import Padded, tensor_of
 from streamrun.graph.wiring import column_of
+from streamrun.jobs.build import Setup
 from streamrun.loader.encoded_split import EncodedSplit
 
 MOST_ROWS_ONE_BY_ONE = 20_000
@@ -65,26 +65,27 @@ class Findings:
         return scores
 
 
-def examine(graph: Graph, loss: Node, rows: SplitRows, training: Training, count: int) -> Findings:
+def examine(setup: Setup, loss: Node, rows: SplitRows, count: int) -> Findings:
     """Scores the rows, and keeps the `count` worst."""
+    graph = setup.graph
     classes = _classes(graph, loss)
     if classes:
         store = EncodedSplit(graph, rows, [loss.name])
         findings = Findings("-log p(label)", classes=(*classes, UNSEEN))
-        costs = _classify(store, loss, training, findings)
+        costs = _classify(setup, store, loss, findings)
     else:
         # Any other loss has to be called on each row alone, which is slow, so a large split is sampled.
         stride = math.ceil(sum(part.size for part in rows.values()) / MOST_ROWS_ONE_BY_ONE)
         sample = {name: part.taking(slice(None, None, stride)) for name, part in rows.items()}
         store = EncodedSplit(graph, sample, [loss.name])
         findings = Findings(loss.name)
-        costs = _losses(store, loss, training)
+        costs = _losses(setup, store, loss)
     scored = np.flatnonzero(~np.isnan(costs))
     findings.rows = len(scored)
     worst_first = scored[np.argsort(-costs[scored], kind="stable")[:count]]
     if len(worst_first):
         in_source_order = np.sort(worst_first)
-        cells = dict(zip(in_source_order, _cells(store, loss, in_source_order, training, classes), strict=True))
+        cells = dict(zip(in_source_order, _cells(setup, store, loss, in_source_order, classes), strict=True))
         findings.worst = [cells[position] | {findings.measure: costs[position]} for position in worst_first]
     return findings
 
@@ -103,10 +104,10 @@ def _classes(graph: Graph, loss: Node) -> tuple[str, ...]:
     return classes if len(classes) == count else ()
 
 
-def _classify(store: EncodedSplit, loss: Node, training: Training, findings: Findings) -> np.ndarray:
+def _classify(setup: Setup, store: EncodedSplit, loss: Node, findings: Findings) -> np.ndarray:
     """Fills in `findings.confusion`, and returns each row's mean -log p(label), or NaN where it has no label."""
     costs, size = np.full(store.size, np.nan), len(findings.classes)
-    for batch, routes in run_pass(store, [*loss.sources, *loss.cover.masks], training):
+    for batch, routes in run_pass(setup.model, store, [*loss.sources, *loss.cover.masks], setup.training):
         values = routes.shared_rows(loss.sources, loss.cover)
         if not values:
             continue
@@ -127,10 +128,10 @@ def _classify(store: EncodedSplit, loss: Node, training: Training, findings: Fin
     return costs
 
 
-def _losses(store: EncodedSplit, loss: Node, training: Training) -> np.ndarray:
+def _losses(setup: Setup, store: EncodedSplit, loss: Node) -> np.ndarray:
     """The loss of each row alone, or NaN where it has none."""
     costs = np.full(store.size, np.nan)
-    table = StreamTable(store, [loss.name], training)
+    table = StreamTable(setup.model, store, [loss.name], setup.training)
     for batch in table.batches():
         if batch.num_rows:
             name = batch["dataset"][0].as_py() if "dataset" in table.keys else store.graph.datasets[0]
@@ -141,7 +142,7 @@ def _losses(store: EncodedSplit, loss: Node, training: Training) -> np.ndarray:
 
 
 def _cells(
-    store: EncodedSplit, loss: Node, positions: np.ndarray, training: Training, classes: tuple[str, ...]
+    setup: Setup, store: EncodedSplit, loss: Node, positions: np.ndarray, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """For these rows in source order: what the model read, the target and the prediction."""
     graph = store.graph
@@ -158,7 +159,7 @@ def _cells(
         stream for node in encoders for stream in node.sources if column_of(stream) and _is_readable(graph, stream)
     ]
     streams = list(dict.fromkeys([*images, *columns, loss.sources[0]]))
-    table = StreamTable(EncodedSplit(graph, rows, [loss.name]), streams, training, loss.cover)
+    table = StreamTable(setup.model, EncodedSplit(graph, rows, [loss.name]), streams, setup.training, loss.cover)
     found = pa.Table.from_batches(table.batches())
     prediction = table.headers[loss.sources[0]]
     pictures = [table.headers[stream] for stream in images]

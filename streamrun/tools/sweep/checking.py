@@ -9,7 +9,7 @@ from streamrun.config.training import Best
 from streamrun.config.tree import Text
 from streamrun.engine.device import choose_device
 from streamrun.engine.distributed import Distributed
-from streamrun.engine.early_stopping import Monitor
+from streamrun.engine.monitor import Monitor, make_monitor
 from streamrun.errors import Mistake, Problem, Problems, shown
 from streamrun.files.cache import key_of
 from streamrun.graph.cache_keys import original
@@ -17,7 +17,7 @@ from streamrun.graph.declaration import ENCODER, LOSS, METRIC
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 from streamrun.jobs.assemble import assemble
-from streamrun.jobs.build import Setup, prepare
+from streamrun.jobs.build import TrainingSetup, prepare
 from streamrun.tools.sweep.space import Point, as_words, spelled
 from streamrun.tools.sweep.workers import Needs
 
@@ -39,7 +39,7 @@ class BaseConfig:
         problems.raise_any()
         return experiment
 
-    def prepare(self, settings: Point) -> Setup:
+    def prepare(self, settings: Point) -> TrainingSetup:
         setup = prepare(self.tree, as_words(settings), folders=self.folders)
         setup.experiment.folders = self.folders
         sources = [source for dataset in setup.datasets.values() for source in dataset.sources.values()]
@@ -64,35 +64,35 @@ def check(base: BaseConfig, settings: Point, rank: str | None) -> CheckedTrial:
     device = base.experiment(settings).training.device
     choose_device(device)  # raises if there is no such device
     assembly = assemble(setup, Distributed(), to_check=True)
-    judge = assembly.loop.judge
     graph, training = setup.graph, setup.experiment.training
     losses = graph.having(LOSS)
 
-    monitor = judge.best
+    monitor = assembly.trainer.monitor
     if rank:
         problems = Problems()
         with problems.collect(COMMAND_LINE, "--rank"):
-            monitor = judge.goal(Best(metric=rank, mode=training.best.mode if rank == judge.best.name else None))
+            mode = training.best.mode if rank == monitor.name else None
+            monitor = make_monitor(Best(metric=rank, mode=mode), graph, assembly.score_names)
         problems.raise_any()
     elif monitor.name is None and len(losses) == 1:
         monitor = Monitor(losses[0].name, 1)
     metrics = [
-        judge.goal(Best(metric=node.name))
+        make_monitor(Best(metric=node.name), graph, assembly.score_names)
         for node in graph.having(METRIC)
-        if getattr(node.instance, "higher_is_better", None) is not None
+        if node.hooks.higher_is_better is not None
     ]
     definitions: dict[str | None, Any] = {node.name: _definition(graph, node) for node in graph.having(LOSS, METRIC)}
     definitions[None] = [definitions[node.name] for node in losses]
 
     weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
     activations = (training.scoring_batch_size or 1) * sum(node.activations_per_row for node in graph.nodes.values())
-    data_bytes = sum(stored.values.nbytes for store in assembly.stores.values() for stored in store.stored.values())
+    data_bytes = sum(stored.values.nbytes for store in assembly.splits.values() for stored in store.stored.values())
     memory = 16 * weights + 4 * activations + data_bytes  # a float32 weight, its gradient and Adam's two moments
     row_digests = [rows.digest() for split in setup.splits for rows in setup.rows(split).values()]
     return CheckedTrial(
         digest=key_of(setup.resolved(), device, row_digests),
         needs=Needs(training.threads or 1, device, memory),
-        monitor=monitor if "validation" in assembly.stores else None,
+        monitor=monitor if "validation" in assembly.splits else None,
         metrics=metrics,
         definitions=definitions,
     )

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from streamrun.engine.early_stopping import Monitor
+from streamrun.engine.monitor import Monitor
 from streamrun.rundir.summary import Row, Summary, joined
 from streamrun.tools.sweep.space import Point
 
