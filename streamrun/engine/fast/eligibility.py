@@ -1,5 +1,6 @@
 """What rules out replaying a step. A replay repeats kernels and runs no Python, so Python must have nothing to add."""
 
+import importlib
 import io
 import sys
 from collections.abc import Callable
@@ -8,7 +9,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from streamrun.engine.optim import needs_closure
 from streamrun.engine.trainer import Trainer
@@ -60,6 +60,13 @@ def callback_blocker(trainer: Trainer) -> str | None:
 
 
 def hook_blocker(trainer: Trainer) -> str | None:
+    try:
+        return _first_hooks(trainer)
+    except AttributeError:
+        return "this version of torch does not show which hooks there are"
+
+
+def _first_hooks(trainer: Trainer) -> str | None:
     if any(getattr(torch_module, f"_global{kind}") for kind in _MODULE_HOOKS) or _has_hooks(trainer.model):
         return "the model has hooks"
     for name in trainer.model:
@@ -67,7 +74,8 @@ def hook_blocker(trainer: Trainer) -> str | None:
             return f"'{name}' has hooks"
     optimizer = trainer.optimizers[0]
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    shared = importlib.import_module("torch.optim.optimizer")  # torch.optim deletes this name
+    if own_hooks or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks:
         return "the optimizer has hooks"
     return None
 
