@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ _MOST_OBJECTS = 100_000  # far past any counter or cache, and short of walking a
 _MOST_ITEMS = 2_000  # of one container or array, which may be a whole vocabulary
 
 _VALUES = (bool, int, float, complex, str, bytes, type(None))
+_CONTAINERS = (dict, list, tuple, set, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # Their objects are looked into, and their own globals are not.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "streamrun"}
@@ -75,11 +76,13 @@ class PythonState:
         if isinstance(found, type):
             own = [base for base in found.__mro__ if not _is_library(base.__module__)]
             return [value for base in own for name, value in vars(base).items() if name != "__slotnames__"]
-        if isinstance(found, Iterator):
-            # Python does not show how far an iterator has come, so one that is kept always counts as changed.
+        if isinstance(found, GeneratorType):
+            self._values.append(found.gi_frame.f_lasti if found.gi_frame else None)
+        elif isinstance(found, Iterator):
+            # Python does not show how far other iterators have come, so one that is kept always counts as changed.
             self._values.append(object())
             return []
-        if isinstance(found, dict | list | tuple | set | deque):
+        if isinstance(found, _CONTAINERS):
             self._values.append(len(found))
             items = chain.from_iterable(found.items()) if isinstance(found, dict) else found
             return list(islice(items, _MOST_ITEMS))
@@ -98,6 +101,8 @@ def _used_by(function: FunctionType) -> list[Any]:
     for module in [value for value in named if isinstance(value, ModuleType)]:
         if not _is_library(module.__name__):
             named += [vars(module)[name] for name in names if name in vars(module)]
+    if "site-packages" in function.__code__.co_filename:  # a package's code leads on to all the rest of it
+        named = [value for value in named if type(value) in _VALUES or isinstance(value, _CONTAINERS)]
     return used + named
 
 

@@ -81,6 +81,7 @@ def test_text_gives_the_librarys_states_and_is_pooled_as_the_model_says(project,
 def test_a_run_is_frozen_or_fine_tuned_and_opens_without_the_model(project, bert):
     config = project.write("config.yaml", CONFIG % ("tokens", "text") + HEAD)
     frozen, tuned = project.train(config), project.train(config, "pipeline.features.freeze=false")
+    assert "'features' is frozen and its inputs are fixed" in (frozen / "run.log").read_text()
     assert "cut to 12 tokens" in (frozen / "run.log").read_text()
     shutil.rmtree("model")
     assert_features(project, frozen, [states.mean(0) for states in bert])

@@ -81,6 +81,12 @@ class InAnIterator(Late):
         return next(self.counter)
 
 
+class InAGenerator(InAnIterator):
+    def __init__(self):
+        super().__init__()
+        self.counter = (number for number in range(1, 100))
+
+
 class InAGlobal(Late):
     def __init__(self):
         global calls
@@ -148,8 +154,8 @@ IN_PYTHON = "keeps state or draws random numbers in Python"
 REASONS = {
     "Sequential": None,
     "CountsInATensor": None,
-    **dict.fromkeys(["InAnAttribute", "InAList", "DeepInside", "InAnArray", "InAGlobal", "InAnIterator"], IN_PYTHON),
-    **dict.fromkeys(["OwnGenerator", "pythons_generator"], IN_PYTHON),
+    **dict.fromkeys(["InAnAttribute", "InAList", "DeepInside", "InAnArray", "InAGlobal"], IN_PYTHON),
+    **dict.fromkeys(["InAnIterator", "InAGenerator", "OwnGenerator", "pythons_generator"], IN_PYTHON),
     "prints": "prints calls print()",
     "reads_the_clock": "reads_the_clock calls time()",
     "reads_values": "reads_values calls tolist()",
