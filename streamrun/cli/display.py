@@ -24,10 +24,10 @@ class Lines(Listener):
     """For a log file or a pipe: plain lines, with one on progress when nothing has been said for a while."""
 
     def __init__(self) -> None:
-        self.spoke = time.monotonic()
+        self.last_message_at = time.monotonic()
 
     def say(self, message: str) -> None:
-        self.spoke = time.monotonic()
+        self.last_message_at = time.monotonic()
         click.echo(printable(message), err=True)
 
     def training(self, progress: "Progress", total_steps: int) -> None:
@@ -35,10 +35,11 @@ class Lines(Listener):
         self.started, self.first_step = time.monotonic(), progress.step
 
     def live(self, values: dict[str, float | None]) -> None:
-        if time.monotonic() - self.spoke > QUIET_SECONDS:
+        if time.monotonic() - self.last_message_at > QUIET_SECONDS:
             step = self.progress.step
-            left = (time.monotonic() - self.started) / (step - self.first_step) * (self.total_steps - step)
-            self.say(f"step {step:,} of {self.total_steps:,}  {_values(values)}  about {left / 60:.1f} min left")
+            seconds_per_step = (time.monotonic() - self.started) / (step - self.first_step)
+            minutes_left = seconds_per_step * (self.total_steps - step) / 60
+            self.say(f"step {step:,} of {self.total_steps:,}  {_as_text(values)}  about {minutes_left:.1f} min left")
 
 
 class Bar(Lines):
@@ -61,7 +62,7 @@ class Bar(Lines):
 
         owner = self
 
-        class Following(rich.Progress):
+        class PollingProgress(rich.Progress):
             def get_renderables(self) -> Any:
                 for task in self.task_ids:
                     self.update(
@@ -69,7 +70,7 @@ class Bar(Lines):
                     )
                 return super().get_renderables()
 
-        self.bar = Following(
+        self.bar = PollingProgress(
             rich.TextColumn("{task.description}"),
             rich.BarColumn(bar_width=20),
             rich.MofNCompleteColumn(),
@@ -84,7 +85,7 @@ class Bar(Lines):
         self.bar.start()
 
     def live(self, values: dict[str, float | None]) -> None:
-        self.values = _values(values)
+        self.values = _as_text(values)
 
     def trained(self) -> None:
         bar, self.bar = self.bar, None
@@ -92,7 +93,7 @@ class Bar(Lines):
             bar.stop()
 
 
-def _values(values: dict[str, float | None]) -> str:
+def _as_text(values: dict[str, float | None]) -> str:
     return ", ".join(f"{name} {value:#.4g}" for name, value in values.items() if value is not None)
 
 

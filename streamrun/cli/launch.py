@@ -14,7 +14,7 @@ import torch
 from streamrun.engine.distributed import Distributed
 from streamrun.errors import Failure, Interrupted, Mistake
 
-_PARTING_SECONDS = 2
+_EXIT_TIMEOUT_SECONDS = 2
 
 
 def on_this_machine(size: int, job: Callable[..., Any]) -> Any:
@@ -23,26 +23,26 @@ def on_this_machine(size: int, job: Callable[..., Any]) -> Any:
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     with tempfile.TemporaryDirectory(prefix="streamrun-") as folder:
-        others = [context.Process(target=_follow, args=(job, rank, size, folder)) for rank in range(1, size)]
+        others = [context.Process(target=_run_other_rank, args=(job, rank, size, folder)) for rank in range(1, size)]
         for process in others:
             process.start()
         try:
-            return _be_rank(job, 0, size, folder)
+            return _run_rank(job, 0, size, folder)
         finally:
             for process in others:
-                process.join(_PARTING_SECONDS)
+                process.join(_EXIT_TIMEOUT_SECONDS)
                 process.kill()
                 process.join()
 
 
-def _follow(job: Callable[..., Any], rank: int, size: int, folder: str) -> None:
+def _run_other_rank(job: Callable[..., Any], rank: int, size: int, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ["LOCAL_RANK"] = str(rank)
     with suppress(Mistake, Failure, Interrupted):  # the main rank tells the user
-        _be_rank(job, rank, size, folder)
+        _run_rank(job, rank, size, folder)
 
 
-def _be_rank(job: Callable[..., Any], rank: int, size: int, folder: str) -> Any:
+def _run_rank(job: Callable[..., Any], rank: int, size: int, folder: str) -> Any:
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     store = torch.distributed.FileStore(os.path.join(folder, "store"), -1)
     with Distributed.joined(rank, size, store) as ranks:

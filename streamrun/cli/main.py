@@ -19,7 +19,7 @@ from streamrun.files.progress import watched_by
 
 
 class _Commands(click.Group):
-    """Every module of `commands` holds one, named `command`."""
+    """Finds the commands in the package `commands`, where each module defines one named `command`."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]
@@ -41,7 +41,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
         except (Mistake, Failure, Interrupted) as error:
             click.echo(printable(str(error)), err=True)
-            ctx.exit(128 + error.signal if isinstance(error, Interrupted) else 2 if isinstance(error, Mistake) else 1)
+            ctx.exit(_exit_status(error))
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
@@ -50,6 +50,12 @@ class _Commands(click.Group):
         except MemoryError:
             click.echo("Out of memory.", err=True)
             ctx.exit(1)
+
+
+def _exit_status(error: Mistake | Failure | Interrupted) -> int:
+    if isinstance(error, Interrupted):
+        return 128 + error.signal
+    return 2 if isinstance(error, Mistake) else 1
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

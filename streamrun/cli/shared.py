@@ -1,11 +1,13 @@
 """What the commands have in common. Nothing here imports torch until it is called."""
 
 import gc
+import math
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,7 +24,7 @@ class _WithoutPandas:
 
 
 def load_libraries() -> None:
-    """Imports torch and Arrow the quick way."""
+    """Imports torch and Arrow, without garbage collection and without pandas, to start faster."""
     if "torch" in sys.modules:
         return
     _keep_freed_memory()
@@ -68,9 +70,15 @@ def existing(name: str | Path) -> Path:
 
 def names(listed: Sequence[str]) -> list[str]:
     """The values of an option that may be repeated, and may hold commas."""
-    return list(dict.fromkeys(name.strip() for entry in listed for name in entry.split(",") if name.strip()))
+    stripped = (name.strip() for name in ",".join(listed).split(","))
+    return list(dict.fromkeys(name for name in stripped if name))
+
+
+def finite_or_null(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row for JSON, which has no NaN or infinity."""
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 def printable(text: str) -> str:
-    """Text from a user's file cannot steer the terminal."""
+    """Escapes control characters, so that text from a user's file cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)

@@ -19,8 +19,12 @@ def watcher(title: str, total: int | None) -> Iterator[Advance]:
     from rich import progress as rich
     from rich.console import Console
 
-    columns = rich.BarColumn(bar_width=20), rich.TaskProgressColumn(), rich.TimeRemainingColumn()
-    heading, console = rich.TextColumn("{task.description}", markup=False), Console(stderr=True)
-    with rich.Progress(heading, *columns, console=console, transient=True, redirect_stdout=False) as bar:
+    columns = [
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(bar_width=20),
+        rich.TaskProgressColumn(),
+        rich.TimeRemainingColumn(),
+    ]
+    with rich.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(printable(title), total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -17,7 +17,8 @@ def command(clear: bool, clear_all: bool) -> None:
         for kind, entries in found.items():
             click.echo(f"{kind:<12} {len(entries):>6,} {sum(entry.size for entry in entries) / 1e6:>10,.1f} MB")
         return
-    chosen = [entry for kind, entries in found.items() if clear_all or kind not in cache.FETCHED for entry in entries]
+    kinds = [kind for kind in found if clear_all or kind not in cache.FETCHED]
+    chosen = [entry for kind in kinds for entry in found[kind]]
     for entry in chosen:
         try:
             cache.remove(entry.path)

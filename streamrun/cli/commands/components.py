@@ -18,7 +18,8 @@ def command(name: str | None, markdown: bool, schema: bool) -> None:
     from streamrun.tools.schema import config_schema
 
     if schema:
-        return click.echo(json.dumps(config_schema()))
+        click.echo(json.dumps(config_schema()))
+        return
     entries = [reference.entry(name, [Path.cwd()])] if name else reference.entries(built_in_only=markdown)
     if markdown:
         click.echo(reference.as_markdown(entries), nl=False)

@@ -31,7 +31,8 @@ def command(
         raise click.UsageError("give --split or --data, not both.")
     if dataset and not data:
         raise click.UsageError("--dataset goes with --data.")
-    if checkpoint and not (output and (source is None or source.is_dir())):
+    is_run = source is None or source.is_dir()
+    if checkpoint and not (is_run and output):
         raise click.UsageError("--checkpoint needs a RUN, and --output: the run's own exports are of its best weights.")
     load_libraries()
     from streamrun.cli.display import Lines

@@ -38,10 +38,12 @@ def command(
     settings["streams"] = names(settings["streams"]) or None
     given = {key: value for key, value in settings.items() if value is not None}
     outcome = golden(source, overrides, file, given, Lines(), update=update, plot=plot)
-    batches, streams = outcome.batches, len(outcome.streams)
-    what = f"{batches:,} batch{'es' * (batches != 1)} of {streams} stream{'s' * (streams != 1)}"
+    batches = "1 batch" if outcome.batches == 1 else f"{outcome.batches:,} batches"
+    streams = "1 stream" if len(outcome.streams) == 1 else f"{len(outcome.streams)} streams"
+    what = f"{batches} of {streams}"
+    prefix = "changed" if update else file
     for line in outcome.differences or ():
-        click.echo(printable(f"{'changed' if update else file}: {line}"))
+        click.echo(printable(f"{prefix}: {line}"))
     if update:
         click.echo(printable(f"Recorded {what} in {file} ({file.stat().st_size / 1000:,.0f} kB)."))
     elif outcome.differences:

@@ -30,8 +30,7 @@ def command(
         if target or format:
             raise click.UsageError("--target and --format go with a FILE.")
         file, target = BUILT_IN, "digit"
-    name = Path(file.removeprefix("builtin:")).resolve().name.partition(".")[0]
-    output = output or Path(f"{re.sub(r'[*?]', '', name) or 'config'}.yaml")
+    output = output or _config_named_after(file)
     if output.exists() and (not force or output.resolve() == Path(file).resolve()):
         raise Mistake(f"{output} exists already. Give another --output, or --force to replace it.")
     load_libraries()
@@ -48,3 +47,9 @@ def command(
     for line in draft.summary():
         click.echo(printable(line))
     click.echo(printable(f"Wrote {output}. To train: streamrun train {shlex.quote(str(output))}"))
+
+
+def _config_named_after(file: str) -> Path:
+    stem = Path(file.removeprefix("builtin:")).resolve().name.partition(".")[0]
+    name = re.sub(r"[*?]", "", stem) or "config"
+    return Path(f"{name}.yaml")

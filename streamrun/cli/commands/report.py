@@ -33,12 +33,14 @@ def command(folders: tuple[Path, ...], output: Path, split: str | None, worst: i
     from streamrun.tools.report.page import page
     from streamrun.tools.sweep.ledger import best_first, latest_runs
 
-    paths: dict[Path, None] = {}
+    paths: list[Path] = []
     for folder in map(existing, folders or latest_runs()):
-        if not (found := find_runs([folder])):
+        found = find_runs([folder])
+        if not found:
             raise Mistake(f"{folder} is not a run directory, and holds none.")
-        paths |= dict.fromkeys(path.resolve() for path in best_first(folder, found))
-    content = page([Summary.read(path) for path in paths], split, worst, details, Lines())
+        paths += [path.resolve() for path in best_first(folder, found)]
+    runs = [Summary.read(path) for path in dict.fromkeys(paths)]
+    content = page(runs, split, worst, details, Lines())
     with replacing(output) as stream:
         stream.write(content)
     click.echo(printable(str(output)))

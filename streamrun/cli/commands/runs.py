@@ -1,11 +1,10 @@
 import json
-import math
 import sys
 from pathlib import Path
 
 import click
 
-from streamrun.cli.shared import existing, printable
+from streamrun.cli.shared import existing, finite_or_null, printable
 from streamrun.errors import Mistake
 
 
@@ -31,26 +30,21 @@ def command(folders: tuple[Path, ...], sort: str, reverse: bool, as_csv: bool, a
             click.echo(printable(f"Left out: {mistake}"), err=True)
     if not runs:
         click.echo(printable(f"There is no run under {', '.join(map(str, folders or [ROOT]))}."), err=True)
-        click.echo("[]" * as_json, nl=as_json)
+        if as_json:
+            click.echo("[]")
         return
     tables = [summary.run_rows(group, as_csv or as_json) for group in summary.by_data(runs)]
-    everything = summary.joined([row for rows in tables for row in rows])
-    column = summary.column_named(sort, list(everything[0]))
-    everything = summary.sorted_rows(everything, column, reverse)
+    all_rows = summary.joined([row for rows in tables for row in rows])
+    column = summary.column_named(sort, list(all_rows[0]))
+    all_rows = summary.sorted_rows(all_rows, column, reverse)
     if as_csv:
-        summary.write_rows(sys.stdout.buffer, everything)
+        summary.write_rows(sys.stdout.buffer, all_rows)
     elif as_json:
-        finite = [
-            {
-                key: None if isinstance(value, float) and not math.isfinite(value) else value
-                for key, value in row.items()
-            }
-            for row in everything
-        ]
-        click.echo(json.dumps(finite, indent=2))
+        click.echo(json.dumps([finite_or_null(row) for row in all_rows], indent=2))
     else:
         for number, rows in enumerate(tables):
             header = [key for key in rows[0] if key not in ("name", "started")]
             rows = summary.sorted_rows(rows, column, reverse)
-            click.echo(nl=number > 0)
+            if number > 0:
+                click.echo()
             print_table(header, ([summary.cell_text(row[key], 4) for key in header] for row in rows))

@@ -9,6 +9,7 @@ from streamrun.errors import Failure
 
 if TYPE_CHECKING:
     from streamrun.tools.sweep.job import Sweep
+    from streamrun.tools.sweep.results import Group
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -23,7 +24,9 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--jobs", "-j", type=click.IntRange(1, 1024), metavar="N", help="How many trials run at a time.")
 @click.option("--run-dir", type=_FOLDER, help="Where the sweep goes, in place of runs/NAME/TIME.")
 @click.option("--resume", type=_FOLDER, metavar="SWEEP", help="Continue this sweep.")
-def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resume: Path | None, **asked: Any) -> None:
+def command(
+    words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resume: Path | None, **options: Any
+) -> None:
     """Train a config with many settings, and rank them on validation.
 
     \b
@@ -32,7 +35,7 @@ def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resu
     training.optimizer.lr=1e-4..1e-1:log   a range, for --search
     """
     config, settings = split_source(words)
-    if resume and (words or run_dir or any(value for name, value in asked.items() if name != "trials")):
+    if resume and (words or run_dir or any(value for name, value in options.items() if name != "trials")):
         raise click.UsageError("--resume takes the sweep as it was. Only --jobs and --trials go with it.")
     if not resume and (config is None or config.is_dir()):
         raise click.UsageError("give a config file, or --resume SWEEP.")
@@ -43,14 +46,16 @@ def command(words: tuple[str, ...], jobs: int | None, run_dir: Path | None, resu
 
     if resume:
         request = Ledger.read(existing(resume)).request
-        request = replace(request, trials=asked["trials"] or request.trials)
+        request = replace(request, trials=options["trials"] or request.trials)
     else:
-        request = Request(str(config and config.resolve()), list(settings), **asked)
+        assert config
+        request = Request(str(config.resolve()), list(settings), **options)
     if bool(request.search) != bool(request.trials):
         raise click.UsageError("--search and --trials go together.")
     sweep = run_sweep(request, resume or run_dir, jobs, Lines())
     _print_results(sweep)
-    if failed := sum(trial.status == "failed" for trial in sweep.trials):
+    failed = sum(trial.status == "failed" for trial in sweep.trials)
+    if failed:
         raise Failure(f"{failed} of {len(sweep.trials)} trials failed. The summary says why.")
 
 
@@ -64,22 +69,35 @@ def _print_results(sweep: "Sweep") -> None:
     scores = list(dict.fromkeys(name for group in sweep.groups for name in group.names(split)))
     rows = []
     for rank, group in order:
-        first, last = group.trials[0], group.trials[-1]
-        failed = sum(trial.status == "failed" for trial in group.trials)
-        cells = [rank or "", *first.point.values(), *(group.spread(split, name) or "" for name in scores)]
-        rows.append([*cells, first.name + f"-{last.name}" * (last is not first) + f" ({failed} failed)" * bool(failed)])
+        spreads = [group.spread(split, name) or "" for name in scores]
+        rows.append([rank or "", *group.trials[0].point.values(), *spreads, _trial_range(group)])
     print_table(["rank", *sweep.space.axes, *(f"{split}.{name}" for name in scores), "trials"], rows)
 
     rank, best = order[0]
-    lines = [] if sweep.goal else ["Not ranked: there is no validation split. Add one, or give --folds K."]
+    lines = []
+    if not sweep.goal:
+        lines.append("Not ranked: there is no validation split. Add one, or give --folds K.")
     if len(sweep.repeats) > 1:
         over = " and ".join(f"{name}s" for name in best.trials[0].labels if name not in sweep.space.axes)
         lines.append(f"Scores are the mean ± standard deviation of {len(sweep.repeats)} trials, over {over}.")
     if rank:
-        others = f" to {best.trials[-1].name}" * (len(best.trials) > 1)
-        lines.append(
-            f"Best on validation, by {sweep.goal}: {shown(sweep.directory.path / best.trials[0].name)}{others}"
-        )
-        if tested := [f"{name} {best.spread('test', name) or 'empty'}" for name in dict.fromkeys(best.names("test"))]:
-            lines.append(f"On test, that gives: {', '.join(tested)}")
-    click.echo(printable("\n".join(["", *lines, f"Summary: {shown(sweep.summary)}"])))
+        where = shown(sweep.directory.path / best.trials[0].name)
+        if len(best.trials) > 1:
+            where += f" to {best.trials[-1].name}"
+        lines.append(f"Best on validation, by {sweep.goal}: {where}")
+        test_scores = [f"{name} {best.spread('test', name) or 'empty'}" for name in dict.fromkeys(best.names("test"))]
+        if test_scores:
+            lines.append(f"On test, that gives: {', '.join(test_scores)}")
+    lines.append(f"Summary: {shown(sweep.summary)}")
+    click.echo()
+    click.echo(printable("\n".join(lines)))
+
+
+def _trial_range(group: "Group") -> str:
+    text = group.trials[0].name
+    if len(group.trials) > 1:
+        text += f"-{group.trials[-1].name}"
+    failed = sum(trial.status == "failed" for trial in group.trials)
+    if failed:
+        text += f" ({failed} failed)"
+    return text

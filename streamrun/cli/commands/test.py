@@ -1,11 +1,10 @@
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from streamrun.cli.shared import existing, json_option, load_libraries, overrides_argument
+from streamrun.cli.shared import existing, finite_or_null, json_option, load_libraries, overrides_argument
 
 checkpoint_option = click.option("--checkpoint", metavar="NAME", help="Other weights than the best: last, or step-N.")
 
@@ -34,10 +33,7 @@ def print_scores(run: Path, overrides: Sequence[str], split: str, as_json: bool,
     if any(0 < scores.counts.get(name, 0) < covered for name, covered in scores.covered.items()):
         listener.say(f"{split}: {scores.describe()}")
     if as_json:
-        finite = {
-            name: value if value is None or math.isfinite(value) else None for name, value in scores.values.items()
-        }
-        click.echo(json.dumps({"rows": scores.rows, **finite}))
+        click.echo(json.dumps({"rows": scores.rows, **finite_or_null(scores.values)}))
     else:
         values = ((name, "empty" if value is None else f"{value:.6g}") for name, value in scores.values.items())
         print_table([split, ""], [("rows", scores.rows), *values])

@@ -20,7 +20,8 @@ from streamrun.cli.shared import existing, load_libraries, printable
 @click.option("--profile", is_flag=True, help="Say where the time goes, and write a Chrome trace.")
 def command(words: tuple[str, ...], run_dir: Path | None, run: Path | None, devices: int, profile: bool) -> None:
     """Train, then score the test split and run the exporters."""
-    if run and (run_dir or (words and "=" not in words[0])):
+    names_a_config = bool(words) and "=" not in words[0]
+    if run and (run_dir or names_a_config):
         raise click.UsageError("--resume takes no CONFIG and no --run-dir: the run has its own.")
     if not run and not words:
         raise click.UsageError("give a CONFIG, or --resume RUN.")
