@@ -1,7 +1,6 @@
 """Builds the wired components in order. Sizes come from running a few rows through each as it is made."""
 
 import functools
-import itertools
 import random
 import warnings
 from collections.abc import Container, Mapping
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from streamrun.errors import Mistake, Problems, suggest
-from streamrun.graph import encoding, random_state
+from streamrun.graph import encoding, meaning, random_state
 from streamrun.graph.calling import blamed_on, evenly_padded, input_adapters, spec_argument
 from streamrun.graph.causality_check import require_causal
 from streamrun.graph.declaration import ENCODER, EXPORTER, FROM_UPSTREAM, LOSS, METRIC, MODEL, Declaration
@@ -56,7 +55,7 @@ def build(
     return builder.graph
 
 
-def _try_finishing(node: Node, gathered: Gathered) -> None:
+def _try_finish_hook(node: Node, gathered: Gathered) -> None:
     """Finds a refused setting now, and not after the first epoch. Other errors may only mean too few rows."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -70,25 +69,25 @@ def _try_finishing(node: Node, gathered: Gathered) -> None:
 
 class _Builder:
     def __init__(self, graph: Graph, train: encoding.SplitRows, fitted: Fitted, seed: int, has_weights: bool) -> None:
+        self.graph = graph
+        self.specs = graph.specs
+        self.train = train
+        self.fitted = fitted
+        self.seed = seed
         self.has_weights = has_weights
-        self.graph, self.specs, self.train, self.fitted, self.seed = graph, graph.specs, train, fitted, seed
         self.samples: dict[tuple[str, int], Value] = {}  # by stream and data set
 
     def add(self, node: Node) -> None:
         takes_columns = node.role in (ENCODER, EXPORTER)
         tensors = [stream for stream in node.sources if not (takes_columns and column_of(stream))]
         for stream in (*tensors, *node.sized_by.values()):
-            self._require(node, stream)
+            self._require_tensor(node, stream)
         if node.mask:
             self._require_mask(node, node.mask)
         if not takes_columns:
             self._check_ports(node)
-            self._check_target_is_given(node)
-        # A seed for each component: adding or removing one leaves the others' first weights alone.
-        seed = int(generator(self.seed, "weights", node.name).integers(2**62))
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+            self._check_prediction_is_first(node)
+        self._seed_for(node)
         node.instance = self.graph.nodes[node.common.like].instance if node.common.like else self._construct(node)
         node.hooks = Hooks(node.instance)
         if node.hooks.initialise and self.train and not self.has_weights and not node.common.like:
@@ -100,18 +99,29 @@ class _Builder:
             if node.role == ENCODER:
                 self._add_encoder(node)
             elif node.role != EXPORTER:
-                with blamed_on(node, f"on {', '.join(f'{name} ({self.specs[name]})' for name in node.sources)}"):
+                inputs = ", ".join(f"{name} ({self.specs[name]})" for name in node.sources)
+                with blamed_on(node, f"on {inputs}"):
                     self._add_function(node)
         self._check_common_keys(node)
         if node.role == LOSS and self.train:
-            dataset = min(node.cover.datasets)
-            require_causal(self.graph, node, {s: v for (s, own), v in self.samples.items() if own == dataset})
+            first = min(node.cover.datasets)
+            samples = {stream: value for (stream, dataset), value in self.samples.items() if dataset == first}
+            require_causal(self.graph, node, samples)
         self.graph.nodes[node.name] = node
 
-    def _require(self, user: Node, stream: str) -> None:
+    def _seed_for(self, node: Node) -> None:
+        """Each component has its own seed, so adding or removing one leaves the others' initial weights alone."""
+        seed = int(generator(self.seed, "weights", node.name).integers(2**62))
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    def _require_tensor(self, user: Node, stream: str) -> None:
+        """A numeric column that no encoder reads for `user` gets an encoder of its own here."""
         if stream in self.specs:
             return
-        if not (column := column_of(stream)):
+        column = column_of(stream)
+        if not column:
             owner, _, port = stream.partition(".")
             ports = [name.partition(".")[2] for name in self.specs if name.startswith(f"{owner}.")]
             hint = suggest(port, ports) if ports else f" Its only output is '{owner}'."
@@ -121,17 +131,19 @@ class _Builder:
             message = f"needs a tensor, and column '{column}' is {spec}. Pass it through an encoder first"
             raise Mistake(user.problem(f"{message}: tabular, numbers, labels, tokens or image.", "inputs"))
         node = Node(stream, user.tree, Common(), Declaration("column", encoding.AsTensor), role=ENCODER)
-        node.inputs, node.sources, node.cover = {"column": [stream]}, [stream], self.graph.covers[stream]
+        node.inputs = {"column": [stream]}
+        node.sources = [stream]
+        node.cover = self.graph.covers[stream]
         self.add(node)
 
     def _require_mask(self, user: Node, mask: str) -> None:
         if not column_of(mask):
-            self._require(user, mask)
+            self._require_tensor(user, mask)
         spec = self.graph.column_spec(mask) if column_of(mask) else self.specs[mask]
         if Port("bool", "").sizes(spec) is None:
             message = f"needs true or false for each row, and '{column_of(mask) or mask}' is {spec}. 'mask' makes that."
             raise Mistake(user.problem(message, "when"))
-        self._require(user, mask)
+        self._require_tensor(user, mask)
 
     def _check_ports(self, node: Node) -> None:
         problems, bound = Problems(), Bound()
@@ -141,35 +153,47 @@ class _Builder:
             for stream in streams:
                 if mismatch := port.mismatch(column_of(stream) or stream, self.specs[stream], bound):
                     problems.add(*node.problem(f"{node.declaration.name}'s port '{name}' {mismatch}", "inputs"))
-                if port.matched and (timeline := self.specs[stream].timeline):
+                timeline = self.specs[stream].timeline
+                if port.matched and timeline:
                     timelines.append(timeline)
         problems.raise_any()
         self.graph.aligned += [(node, timelines[0], other) for other in timelines if other != timelines[0]]
 
-    def _check_target_is_given(self, node: Node) -> None:
+    def _check_prediction_is_first(self, node: Node) -> None:
         """scikit-learn puts the truth first, and R2 or precision would take that without complaint."""
-        if node.role in (LOSS, METRIC) and list(node.inputs)[1:] in (["target"], ["truth"]):
-            first, second = node.sources[0], node.sources[-1]
-            if self.graph.producers[first].role == ENCODER and any(n.weights for n in self.graph.needed([second])):
-                raise Mistake(node.problem(f"takes the prediction first. Write [{second}, {first}].", "inputs"))
+        if node.role not in (LOSS, METRIC) or list(node.inputs)[1:] not in (["target"], ["truth"]):
+            return
+        first, second = node.sources[0], node.sources[-1]
+        second_is_predicted = any(upstream.weights for upstream in self.graph.needed([second]))
+        if self.graph.producers[first].role == ENCODER and second_is_predicted:
+            raise Mistake(node.problem(f"takes the prediction first. Write [{second}, {first}].", "inputs"))
 
     def _construct(self, node: Node) -> Any:
-        declaration = node.declaration
-        values: dict[str, Any] = node.parameters | {
-            key: self.specs[stream].size for key, stream in node.sized_by.items()
-        }
-        values |= {key: self.graph.nodes[values[key]].instance for key in declaration.references if values[key]}
-        if node.role not in (ENCODER, EXPORTER):
-            inferred = FROM_UPSTREAM.keys() & declaration.parameters.arguments.keys() - values.keys()
-            values |= {key: FROM_UPSTREAM[key](self.specs[node.sources[0]]) for key in inferred}
-        known = self.specs | {
-            s: self.graph.column_spec(s) for s in node.sources if column_of(s) and s not in self.specs
-        }
-        values |= {argument.name: spec_argument(argument, node, known) for argument in declaration.spec_arguments}
+        target, arguments = node.declaration.target, self._arguments(node)
+        if not node.declaration.is_class:
+            return functools.partial(target, **arguments) if arguments else target
         with blamed_on(node):
-            if not declaration.is_class:
-                return functools.partial(declaration.target, **values) if values else declaration.target
-            return declaration.target(**values)
+            return target(**arguments)
+
+    def _arguments(self, node: Node) -> dict[str, Any]:
+        """The config's parameters, with sizes and components in place of their names, and those that are inferred."""
+        declaration, arguments = node.declaration, dict(node.parameters)
+        for key, stream in node.sized_by.items():
+            arguments[key] = self.specs[stream].size
+        for key in declaration.references:
+            if arguments[key]:
+                arguments[key] = self.graph.nodes[arguments[key]].instance
+        if node.role not in (ENCODER, EXPORTER):
+            for key, infer in FROM_UPSTREAM.items():
+                if key in declaration.parameters.arguments and key not in arguments:
+                    arguments[key] = infer(self.specs[node.sources[0]])
+        specs = dict(self.specs)
+        for stream in node.sources:
+            if column_of(stream) and stream not in specs:
+                specs[stream] = self.graph.column_spec(stream)
+        for argument in declaration.spec_arguments:
+            arguments[argument.name] = spec_argument(argument, node, specs)
+        return arguments
 
     def _add_encoder(self, node: Node) -> None:
         saved = self.fitted.get(node.name)
@@ -183,7 +207,8 @@ class _Builder:
             if self.train:
                 rows = self.train[self.graph.datasets[dataset]]
                 encoded = encoding.encode(self.graph, node, [rows.taking(slice(ROWS))])
-                stored, index = EncodedStream(encoded, node.hooks.expand), np.arange(ROWS) % min(ROWS, rows.size)
+                stored = EncodedStream(encoded, node.hooks.expand)
+                index = np.arange(ROWS) % min(ROWS, rows.size)  # a tiny data set repeats its rows
                 with blamed_on(node):
                     sample = stored.expanded(stored.gather(torch.from_numpy(index), stored.longest(index)))
                     spec = self._described(node, spec_of(sample))
@@ -225,10 +250,10 @@ class _Builder:
 
     def _publish_score(self, node: Node, result: Any) -> None:
         self._publish(node, node.name, Spec("float"))
-        self._learn_meaning(node)
-        self._check_ranges(node)
+        meaning.infer_from_target(self.graph, node)
+        meaning.check_ranges(self.graph, node)
         if isinstance(result, Gathered) and self.train:
-            _try_finishing(node, result)
+            _try_finish_hook(node, result)
         scales = [self.specs[stream].scale for stream in node.sources]
         if node.is_mean and any(scales):
             node.adapters.append(in_own_units(scales))
@@ -244,60 +269,23 @@ class _Builder:
                 )
                 spec = spec.but(timeline=next(same_lengths, name))
             if name == node.name:
-                given = values[0]
-                same_values = isinstance(given, Tensor | Padded) and is_view(tensor_of(output), tensor_of(given))
-                spec = self._described(node, self._inherited(node, spec.but(ending=node.ending), same_values))
+                first = values[0]
+                is_view_of_input = isinstance(first, Tensor | Padded) and is_view(tensor_of(output), tensor_of(first))
+                spec = meaning.inherited(self.graph, node, spec.but(ending=node.ending), is_view_of_input)
+                spec = self._described(node, spec)
             self._publish(node, name, spec)
 
     def _partials(self, node: Node, values: list[Any]) -> list[Partial | None]:
         """The sample rows go to the first input that has any, and to those that are sure to share rows with it."""
         masks = [self.graph.covers[stream].masks for stream in node.sources]
         first = next(own for own, value in zip(masks, values, strict=True) if value is not None)
-        return [
-            Partial(value, torch.arange(ROWS), ROWS) if value is not None and (own <= first or own >= first) else None
-            for own, value in zip(masks, values, strict=True)
-        ]
-
-    def _inherited(self, node: Node, spec: Spec, same_values: bool) -> Spec:
-        """The classes or units that an output gets from `size:`, or keeps through a step without weights."""
-        original = self.graph.nodes[node.common.like] if node.common.like else node
-        for stream in original.sized_by.values():
-            if self.specs[stream].size in (spec.item_shape[:1] + spec.item_shape[-1:]):
-                return spec.meaning_from(self.specs[stream])
-        source = self.specs[node.sources[0]]
-        keeps_type = (source.shape, source.element) == (spec.shape, spec.element)
-        if keeps_type and not node.weights and len(node.sources) == 1:
-            spec = spec.meaning_from(source).but(scale=None, prepared_for=source.prepared_for)
-        if same_values:
-            return spec.but(ending=source.ending, scale=source.scale if source.width == spec.width else None)
-        return spec
-
-    def _learn_meaning(self, node: Node) -> None:
-        """A prediction that was sized by number still scores its target's classes, or is in its target's units."""
-        if node.hooks.compares_rows:
-            return
-        for stream, other in itertools.permutations(node.sources[:2], 2):
-            prediction, target = self.specs[stream], self.specs[other]
-            blank = prediction.element == "float" and not (prediction.vocabulary or prediction.scale)
-            one_for_two = prediction.item_shape == (1,) and target.vocabulary and target.size == 2
-            if (
-                blank
-                and self.graph.producers[stream].role == MODEL
-                and (prediction.width == target.size or one_for_two)
-            ):
-                self.specs[stream] = prediction.meaning_from(target)
-                return
-
-    def _check_ranges(self, scorer: Node) -> None:
-        for stream in scorer.sources:
-            spec = self.specs[stream]
-            if spec.scale and (spec.is_probability or spec.ending in ("relu", "softplus")):
-                raise Mistake(
-                    f"'{stream}' ends in a {spec.ending}, so it could never fall below the standardised target's mean. "
-                    "Leave that out, or set 'standardize: false' on the target."
-                )
-        if scorer.takes_scores:
-            self.specs[scorer.sources[0]].require_scores()
+        partials: list[Partial | None] = []
+        for own, value in zip(masks, values, strict=True):
+            if value is not None and (own <= first or own >= first):
+                partials.append(Partial(value, torch.arange(ROWS), ROWS))
+            else:
+                partials.append(None)
+        return partials
 
     def _described(self, node: Node, spec: Spec) -> Spec:
         described: Spec = node.hooks.describe(spec) if node.hooks.describe else spec
@@ -305,7 +293,9 @@ class _Builder:
 
     def _publish(self, node: Node, stream: str, spec: Spec) -> None:
         node.outputs.append(stream)
-        self.specs[stream], self.graph.covers[stream], self.graph.producers[stream] = spec, node.cover, node
+        self.specs[stream] = spec
+        self.graph.covers[stream] = node.cover
+        self.graph.producers[stream] = node
 
     def _check_common_keys(self, node: Node) -> None:
         own_weights = bool(node.weights) and not node.common.like
@@ -318,7 +308,8 @@ class _Builder:
             "by": (node.role in (LOSS, METRIC), "losses and metrics"),
         }
         for key, (fits, where) in applies.items():
-            if key in node.common.model_fields_set and getattr(node.common, key) is not None and not fits:
+            is_given = key in node.common.model_fields_set and getattr(node.common, key) is not None
+            if is_given and not fits:
                 raise Mistake(node.problem(f"has no effect here: it applies to {where}.", key))
         if node.common.freeze and node.module is not None:
             node.module.requires_grad_(False)

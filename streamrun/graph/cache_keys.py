@@ -13,13 +13,14 @@ from streamrun.graph.node import Node
 
 
 def original(graph: Graph, node: Node) -> Node:
+    """The component that this one is `like`, or else itself."""
     return graph.wiring.nodes[node.common.like] if node.common.like else node
 
 
 def component_key(graph: Graph, node: Node, with_state: bool = True) -> str:
-    """Its code, parameters and inputs' names, and what it has fitted or learned."""
+    """A digest of a component's code, parameters and inputs' names, and what it has fitted or learned."""
     own = original(graph, node)
-    named = (own.parameters[name] for name in own.declaration.references if own.parameters[name])
+    referenced = (own.parameters[name] for name in own.declaration.references if own.parameters[name])
     return key_of(
         code_version(own.declaration.target),
         torch.__version__,
@@ -27,7 +28,7 @@ def component_key(graph: Graph, node: Node, with_state: bool = True) -> str:
         fingerprint_options(own.parameters.values()),
         node.inputs,
         [graph.specs[stream].size for stream in own.sized_by.values()],
-        [component_key(graph, graph.nodes[name]) for name in named],
+        [component_key(graph, graph.nodes[name]) for name in referenced],
         _state(node) if with_state else None,
     )
 

@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -21,10 +21,15 @@ ENCODER, MODEL, LOSS, METRIC, EXPORTER = "encoder", "model", "loss", "metric", "
 _SIZE_NAMES = ("size", "out_features", "out_channels", "output_size", "num_classes")
 _WIDTH_NAMES = ("in_features", "input_size", "input_dim", "in_dim", "normalized_shape", "d_model", "embed_dim")
 
+
+def _channels(spec: Spec) -> int:
+    return spec.item_shape[0] if spec.item_shape else 1
+
+
 # Arguments of classes from elsewhere that follow from the stream at the first port.
 FROM_UPSTREAM: dict[str, Callable[[Spec], Any]] = {
     **dict.fromkeys(_WIDTH_NAMES, lambda spec: spec.width),
-    **dict.fromkeys(("in_channels", "num_channels", "num_features"), lambda spec: (*spec.item_shape, 1)[0]),
+    **dict.fromkeys(("in_channels", "num_channels", "num_features"), _channels),
     "num_embeddings": lambda spec: spec.size,
     "batch_first": lambda spec: True,
 }
@@ -45,6 +50,11 @@ class Input:
         return self.default is Argument.empty
 
 
+_EXPORTER_INPUT = Input(
+    "streams", Port(), takes=frozenset({Tensor, Column}), many=True, variadic=False, default=Argument.empty
+)
+
+
 class Declaration:
     """A class with `forward` (or a function) works on tensors, one with `encode` on columns, one with `write` exports.
 
@@ -61,18 +71,20 @@ class Declaration:
             if hasattr(target, "encode"):
                 raise Mistake(f"'{name}' needs its columns annotated, as in: def encode(self, column: Column).")
             raise Mistake(f"'{name}' is not a component: it has no forward, encode or write method.")
-        arguments = _arguments(self.function or target.encode) if not self.exports else []
-        ports = [argument for argument in arguments if _is_port(argument)]
-        self.inputs = {argument.name: _input(argument) for argument in ports}
         if self.exports:
-            self.inputs = {
-                "streams": Input("streams", Port(), frozenset({Tensor, Column}), True, False, Argument.empty)
-            }
-        settable = constructor_arguments(target) if self.is_class else [a for a in arguments if not _is_port(a)]
+            arguments = []
+            self.inputs = {"streams": _EXPORTER_INPUT}
+        else:
+            arguments = _arguments(self.function or target.encode)
+            self.inputs = {argument.name: _input(argument) for argument in arguments if _is_port(argument)}
+        if self.is_class:
+            settable = constructor_arguments(target)
+        else:
+            settable = [argument for argument in arguments if not _is_port(argument)]
         self.spec_arguments = [argument for argument in settable if _is_spec(argument, self.inputs)]
         settable = [argument for argument in settable if argument not in self.spec_arguments]
-        self.sizes = [a.name for a in settable if TAKES_A_STREAMS_SIZE in _parts(a.annotation) or _is_size(a)]
-        self.references = [a.name for a in settable if NAMES_A_COMPONENT in _parts(a.annotation)]
+        self.sizes = [argument.name for argument in settable if _is_size(argument)]
+        self.references = [argument.name for argument in settable if NAMES_A_COMPONENT in _parts(argument.annotation)]
         self.parameters = Parameters(name, map(self._as_written, settable), target.__doc__ or "")
         self.returns = _returns(self.function) if self.function else None
 
@@ -88,7 +100,9 @@ class Declaration:
     @property
     def outputs(self) -> tuple[str, ...]:
         """The names of the outputs, where there are several."""
-        return getattr(self.returns, "_fields", ()) if self.role == MODEL and self.returns is not Padded else ()
+        if self.role != MODEL or self.returns is Padded:
+            return ()
+        return getattr(self.returns, "_fields", ())
 
     @property
     def covers_any(self) -> bool:
@@ -110,7 +124,10 @@ def _tensor_function(target: Any) -> Callable[..., Any] | None:
     forward = getattr(target, "forward", None)
     if forward is not None:
         return None if forward is nn.Module.forward else forward
-    return next((vars(base)["__call__"] for base in target.__mro__ if "__call__" in vars(base)), None)
+    for base in target.__mro__:  # `target.__call__` would find the metaclass's, which constructs
+        if "__call__" in vars(base):
+            return vars(base)["__call__"]
+    return None
 
 
 def _arguments(function: Callable[..., Any]) -> list[Argument]:
@@ -126,13 +143,12 @@ def _returns(function: Callable[..., Any]) -> Any:
 
 
 def _parts(annotation: Any) -> list[Any]:
-    def walk(part: Any) -> Iterator[Any]:
-        yield part
-        if get_origin(part) in (Annotated, Union, types.UnionType, list):
-            for argument in get_args(part):
-                yield from walk(argument)
-
-    return list(walk(annotation))
+    """An annotation, and all the types and marks nested in it."""
+    parts = [annotation]
+    if get_origin(annotation) in (Annotated, Union, types.UnionType, list):
+        for inner in get_args(annotation):
+            parts += _parts(inner)
+    return parts
 
 
 def _takes(annotation: Any) -> frozenset[type]:
@@ -146,8 +162,14 @@ def _takes_columns(function: Callable[..., Any]) -> bool:
 def _is_port(argument: Argument) -> bool:
     if argument.kind in (Argument.KEYWORD_ONLY, Argument.VAR_KEYWORD) or Spec in _parts(argument.annotation):
         return False
-    untyped = argument.annotation is Argument.empty or isinstance(argument.annotation, str)
-    return bool(_takes(argument.annotation)) or (untyped and argument.default in (Argument.empty, None))
+    if _takes(argument.annotation):
+        return True
+    return _is_untyped(argument) and argument.default in (Argument.empty, None)
+
+
+def _is_untyped(argument: Argument) -> bool:
+    """An annotation that is still a string could not be evaluated."""
+    return argument.annotation is Argument.empty or isinstance(argument.annotation, str)
 
 
 def _is_spec(argument: Argument, inputs: dict[str, Input]) -> bool:
@@ -155,10 +177,12 @@ def _is_spec(argument: Argument, inputs: dict[str, Input]) -> bool:
         if argument.name not in inputs:
             raise Mistake(f"its Spec '{argument.name}' needs a port of that name. Its ports are: {', '.join(inputs)}.")
         return True
-    return argument.name in inputs and (argument.annotation is Argument.empty or isinstance(argument.annotation, str))
+    return argument.name in inputs and _is_untyped(argument)
 
 
 def _is_size(argument: Argument) -> bool:
+    if TAKES_A_STREAMS_SIZE in _parts(argument.annotation):
+        return True
     return argument.name in _SIZE_NAMES and argument.annotation in (int, Count, Argument.empty)
 
 

@@ -58,10 +58,11 @@ class AsTensor:
 
 
 def columns_read(node: Node) -> list[str]:
-    return [name for stream in node.sources if (name := column_of(stream))]
+    return [column for column in map(column_of, node.sources) if column]
 
 
 def covered(graph: Graph, node: Node, rows: SplitRows) -> list[Rows]:
+    """The rows of the data sets that a component runs on."""
     return [rows[name] for index, name in enumerate(graph.datasets) if index in node.cover.datasets and name in rows]
 
 
@@ -70,8 +71,9 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
     if not node.hooks.fit:
         return
     sharing = [other for other in graph.wiring.nodes.values() if other.valid and other.common.like == node.name]
-    each = [_columns(graph, user, covered(graph, user, train)) for user in (node, *sharing)]
-    columns = [functools.reduce(operator.add, same) for same in zip(*filter(None, each), strict=False)]
+    by_user = [_columns(graph, user, covered(graph, user, train)) for user in (node, *sharing)]
+    by_user = [own for own in by_user if own]
+    columns = [functools.reduce(operator.add, same_port) for same_port in zip(*by_user, strict=False)]
 
     def make(_: Open | None = None) -> str:
         with blamed_on(node), progress.task(f"Fitting '{node.name}'", None, shown=_is_large(columns)):
@@ -79,13 +81,13 @@ def fit(graph: Graph, node: Node, train: SplitRows) -> None:
 
     def fit_key() -> str:
         read = [[(name, rows.key()) for name, rows in column.parts] for column in columns]
-        return key_of(component_key(graph, node, with_state=False), read, [_outside(node, own) for own in each if own])
+        return key_of(component_key(graph, node, with_state=False), read, [_file_digests(node, own) for own in by_user])
 
     # Through JSON at once, so that a fresh encoder and a loaded one cannot differ.
     if node.hooks.refit:
         node.instance.fitted = json.loads(make())
     else:
-        large = _is_large(columns) or any(_is_costly(node, own) for own in each if own)
+        large = _is_large(columns) or any(_is_costly(node, own) for own in by_user)
         node.instance.fitted = json.loads(cached_arrays("fitted", fit_key, make, large).facts)
 
 
@@ -97,38 +99,41 @@ def encode(graph: Graph, node: Node, parts: list[Rows]) -> Encoded:
 
 def encode_split(graph: Graph, node: Node, parts: list[Rows], notes: Counter[str]) -> Encoded:
     """Chunk by chunk on every core, and through the cache."""
-    columns, size = [Column(name, parts) for name in columns_read(node)], sum(part.size for part in parts)
-    costly, row_bytes = _is_costly(node, columns), _row_bytes(graph, node, parts)
+    columns = [Column(name, parts) for name in columns_read(node)]
+    size = sum(part.size for part in parts)
+    costly = _is_costly(node, columns)
+    row_bytes = _row_bytes(graph, node, parts)
     large = costly or _is_large(columns) or size * row_bytes >= 4 * LARGE_BYTES
-    most = max(1, min(COSTLY_CHUNK_ROWS if costly else CHUNK_ROWS, int(CHUNK_BYTES / row_bytes)))
+    row_limit = COSTLY_CHUNK_ROWS if costly else CHUNK_ROWS
+    chunk_rows = max(1, min(row_limit, int(CHUNK_BYTES / row_bytes)))
 
     def make(open_part: Open) -> dict[str, Any]:
-        packer, said = Packer(open_part), Counter[str]()
-        chunks = (chunk for part in parts for chunk in chunks_of(part, columns_read(node), most))
-        with progress.task(f"Encoding '{node.name}' for {size:,} rows", size, shown=large and size > most) as advance:
-            for encoded, own in in_order(functools.partial(_encode_chunk, graph, node), chunks):
+        packer, all_notes = Packer(open_part), Counter[str]()
+        chunks = (chunk for part in parts for chunk in chunks_of(part, columns_read(node), chunk_rows))
+        title = f"Encoding '{node.name}' for {size:,} rows"
+        with progress.task(title, size, shown=large and size > chunk_rows) as advance:
+            for encoded, chunk_notes in in_order(functools.partial(_encode_chunk, graph, node), chunks):
                 try:
                     packer.add(encoded)
                 except ValueError as error:
                     raise Mistake(node.problem(f"needs to give every row the same type and shape: {error}.")) from None
-                said.update(own)
-                advance(len(encoded.lengths if isinstance(encoded, Ragged) else encoded))
-        return {"layouts": packer.layouts, "notes": said}
+                all_notes.update(chunk_notes)
+                advance(_row_count(encoded))
+        return {"layouts": packer.layouts, "notes": all_notes}
 
     from_files = all(part.source.files for part in parts)  # rows that Python hands over have no fingerprint
-    facts, content = cached_arrays(
-        "encoded", functools.partial(key, graph, node, parts) if from_files else None, make, large
-    )
+    cache_key = functools.partial(key, graph, node, parts) if from_files else None
+    facts, content = cached_arrays("encoded", cache_key, make, large)
     notes.update(facts["notes"])
     return unpacked(facts["layouts"], content)
 
 
 def key(graph: Graph, node: Node, parts: list[Rows]) -> str:
     """All that an encoder's result on these rows depends on."""
-    mask = graph.producers.get(node.mask or "")
-    by_mask = key(graph, mask, parts) if mask and mask.role == ENCODER else None
-    outside = _outside(node, _columns(graph, node, parts))
-    return key_of(component_key(graph, node), [part.key() for part in parts], by_mask, outside)
+    mask = _mask_encoder(graph, node)
+    mask_key = key(graph, mask, parts) if mask else None
+    files = _file_digests(node, _columns(graph, node, parts))
+    return key_of(component_key(graph, node), [part.key() for part in parts], mask_key, files)
 
 
 def named_files(graph: Graph, node: Node, rows: SplitRows) -> list[str]:
@@ -137,7 +142,7 @@ def named_files(graph: Graph, node: Node, rows: SplitRows) -> list[str]:
         return []
     read = set(columns_read(node))
     parts = [part for part in covered(graph, node, rows) if read <= set(part.source.table.column_names)]
-    digests = _outside(node, _columns(graph, node, parts)) if parts else []
+    digests = _file_digests(node, _columns(graph, node, parts)) if parts else []
     return [digest for digest in digests if digest != fingerprint_all([])]
 
 
@@ -148,18 +153,19 @@ def _columns(graph: Graph, node: Node, parts: list[Rows]) -> list[Column]:
     return [Column(name, parts) for name in columns_read(node)]
 
 
-def _outside(node: Node, columns: list[Column]) -> list[str]:
+def _file_digests(node: Node, columns: list[Column]) -> list[str]:
     """Digests of the files that an encoder says it reads for these cells."""
     if not node.hooks.files:
         return []
-    each_part = zip(*(column.parts for column in columns), strict=True)
-    chunks = (
-        [Column(name, [chunk]) for name, _ in part]
-        for part in each_part
-        for chunk in chunks_of(part[0][1], [name for name, _ in part])
-    )
+    digests = []
     with blamed_on(node):
-        return [fingerprint_all(dict.fromkeys(node.hooks.files(*arrange(node, chunk)))) for chunk in chunks]
+        for same_part in zip(*(column.parts for column in columns), strict=True):
+            names = [name for name, _ in same_part]
+            _, rows = same_part[0]
+            for chunk in chunks_of(rows, names):
+                files = node.hooks.files(*arrange(node, [Column(name, [chunk]) for name in names]))
+                digests.append(fingerprint_all(dict.fromkeys(files)))
+    return digests
 
 
 def _is_large(columns: list[Column]) -> bool:
@@ -177,8 +183,14 @@ def _row_bytes(graph: Graph, node: Node, parts: list[Rows]) -> float:
     expanded = 4 * math.prod(graph.specs[node.name].item_shape) or 1
     if expanded * sum(part.size for part in parts) <= CHUNK_BYTES:
         return expanded
-    encoded = encode(graph, node, [few := parts[0].taking(slice(4))])
-    return max(1, (encoded.values if isinstance(encoded, Ragged) else encoded).nbytes / few.size)
+    sample = parts[0].taking(slice(4))
+    encoded = encode(graph, node, [sample])
+    values = encoded.values if isinstance(encoded, Ragged) else encoded
+    return max(1, values.nbytes / sample.size)
+
+
+def _row_count(encoded: Any) -> int:
+    return len(encoded.lengths if isinstance(encoded, Ragged) else encoded)
 
 
 def _encode_chunk(graph: Graph, node: Node, rows: Rows) -> tuple[Encoded, Counter[str]]:
@@ -186,7 +198,7 @@ def _encode_chunk(graph: Graph, node: Node, rows: Rows) -> tuple[Encoded, Counte
     with blamed_on(node), torch.no_grad():
         chosen = rows.taking(selected)
         result = node.instance.encode(*arrange(node, [Column(name, [chosen], notes) for name in columns_read(node)]))
-        given = len(result.lengths if isinstance(result, Ragged) else result)
+        given = _row_count(result)
         if given != chosen.size:
             raise Mistake(f"should give one row for each of the {chosen.size:,} that it gets, and gave {given:,}.")
         if isinstance(result, Ragged):
@@ -194,15 +206,22 @@ def _encode_chunk(graph: Graph, node: Node, rows: Rows) -> tuple[Encoded, Counte
         return _spread(_tensor(result), selected), notes
 
 
+def _mask_encoder(graph: Graph, node: Node) -> Node | None:
+    """The encoder that makes a component's `when` mask, where that comes straight from a column."""
+    producer = graph.producers.get(node.mask) if node.mask else None
+    return producer if producer and producer.role == ENCODER else None
+
+
 def _selected(graph: Graph, node: Node, rows: Rows) -> np.ndarray | slice:
-    """The rows that pass an encoder's `when`, where that mask comes straight from a column."""
-    mask = graph.producers.get(node.mask or "")
-    if mask is None or mask.role != ENCODER:
+    """The rows that pass an encoder's `when`, or all if that is only known during the step."""
+    mask = _mask_encoder(graph, node)
+    if mask is None:
         return slice(None)
     return np.concatenate([encode(graph, mask, [chunk]) for chunk in chunks_of(rows, columns_read(mask))])
 
 
 def _spread(values: Tensor, selected: np.ndarray | slice) -> Tensor:
+    """Puts the values at the selected rows, and zeros at the others."""
     if isinstance(selected, slice):
         return values
     full = values.new_zeros(len(selected), *values.shape[1:])

@@ -108,10 +108,16 @@ class Node:
 
     def outline(self) -> dict[str, Any]:
         """Its place in the wiring, as a run records it."""
-        kind = {"type": self.declaration.name, "role": self.role, "like": self.common.like}
-        return kind | {"inputs": self.inputs, "sized_by": self.sized_by}
+        return {
+            "type": self.declaration.name,
+            "role": self.role,
+            "like": self.common.like,
+            "inputs": self.inputs,
+            "sized_by": self.sized_by,
+        }
 
     def saved(self) -> dict[str, Any]:
+        """Its entry in a run's config.yaml."""
         common = {key: value for key, value in plain(self.common).items() if key in self.common.model_fields_set}
         heading = {key: common.pop(key) for key in ("type", "like") if key in common}
         inputs = {"inputs": plain(self.tree["inputs"])} if self.tree.get("inputs") else {}
@@ -129,10 +135,12 @@ def declare_nodes(pipeline: Map, catalog: Catalog, problems: Problems) -> tuple[
     for name, common in commons.items():
         if name in disabled:
             continue
-        tree, key = pipeline[name], "like" if common.like else "type"
+        tree = pipeline[name]
+        key = "like" if common.like else "type"
         with problems.collect(place_of(tree, key), f"pipeline.{name}.{key}"):
             kind = _type_of(name, commons, tree)
-            nodes[str(name)] = node = Node(str(name), tree, common, Declaration(kind, catalog.find(kind)))
+            node = Node(str(name), tree, common, Declaration(kind, catalog.find(kind)))
+            nodes[node.name] = node
             before = len(problems.found)
             with problems.collect():
                 node.parameters = _parameters(node)
@@ -180,7 +188,8 @@ def _assign_ports(declaration: Declaration, written: Any) -> dict[str, list[Text
     elif written and sum(port.many for port in ports.values()) > 1:
         raise Mistake(f"should be a map from port to streams. {listed}")
     else:
-        assigned, names = {}, _names(written) if written else []
+        assigned = {}
+        names = _names(written) if written else []
         for name, port in ports.items():
             if names:
                 taken = len(names) if port.many else 1

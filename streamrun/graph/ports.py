@@ -30,23 +30,32 @@ class Port:
 
     def sizes(self, spec: Spec) -> dict[str, Any] | None:
         """The size of each named dimension, or None if the stream does not fit."""
-        elements = self.element.split("|")
-        if not {"any", spec.element, "int" if spec.element == "text" else ""} & set(elements):
+        if not self._takes_element(spec.element):
             return None
         names, shape = self.dims.split(), list(spec.item_shape)
-        time = names.pop(0) if names[:1] in (["time"], ["time?"]) else None
+        time = names.pop(0) if names and names[0] in ("time", "time?") else None
         if time != "time?" and spec.is_sequence != bool(time):
             return None
-        found: dict[str, Any] = {"time": spec.is_sequence} if time else {}
+        sizes: list[Any] = shape
         if "..." in names:
-            start, after = names.index("..."), len(names) - names.index("...") - 1
-            if len(shape) < start + after:
+            start = names.index("...")
+            stop = len(shape) - (len(names) - start - 1)
+            if stop < start:
                 return None
-            stop = len(shape) - after
-            return found | dict(zip(names, [*shape[:start], shape[start:stop], *shape[stop:]], strict=True))
-        return found | dict(zip(names, shape, strict=True)) if len(names) == len(shape) else None
+            sizes = [*shape[:start], shape[start:stop], *shape[stop:]]
+        if len(sizes) != len(names):
+            return None
+        found: dict[str, Any] = {"time": spec.is_sequence} if time else {}
+        return found | dict(zip(names, sizes, strict=True))
+
+    def _takes_element(self, element: str) -> bool:
+        accepted = self.element.split("|")
+        if element == "text" and "int" in accepted:  # a tensor holds text as ids
+            return True
+        return "any" in accepted or element in accepted
 
     def mismatch(self, stream: str, spec: Spec, bound: Bound) -> str | None:
+        """Why the stream does not fit, if it does not. Its sizes are added to `bound`, for the later ports."""
         sizes = self.sizes(spec)
         if sizes is None:
             hint = ""
@@ -55,7 +64,9 @@ class Port:
             elif len(spec.item_shape) > 1 and self.sizes(spec.but(shape=(1,))) is not None:
                 hint = " 'flatten' makes a vector of it."
             return f"takes {self}, and '{stream}' is {spec}.{hint}"
-        for name, size in sizes.items() if self.matched is True else ():
+        if self.matched is not True:
+            return None
+        for name, size in sizes.items():
             other_size, other = bound.setdefault(name, (size, f"'{stream}', which is {spec}"))
             if size != other_size:
                 return f"gets '{stream}', which is {spec}, and its '{name}' does not match {other}."

@@ -36,8 +36,10 @@ def spans(counts: tuple[int, ...], among: frozenset[int], wanted: frozenset[int]
     for dataset in sorted(among):
         stop = start + counts[dataset]
         if dataset in wanted and stop > start:
-            joins_last = found and found[-1][1] == start
-            found.append((found.pop()[0] if joins_last else start, stop))
+            if found and found[-1][1] == start:
+                found[-1] = (found[-1][0], stop)
+            else:
+                found.append((start, stop))
         start = stop
     return tuple(found)
 
@@ -46,13 +48,17 @@ def cut(value: Any, pieces: Spans) -> Any:
     if isinstance(value, Padded):
         return Padded(cut(value.values, pieces), cut(value.lengths, pieces))
     if len(pieces) == 1:
-        return value[pieces[0][0] : pieces[0][1]]
+        start, stop = pieces[0]
+        return value[start:stop]
     return torch.cat([value[:0], *(value[start:stop] for start, stop in pieces)])
 
 
 def padded_to(value: Padded, time: int) -> Padded:
-    values, more = value.values, time - value.values.shape[1]
-    return Padded(pad(values, (0, 0) * (values.ndim - 2) + (0, more)), value.lengths) if more else value
+    extra_steps = time - value.values.shape[1]
+    if not extra_steps:
+        return value
+    item_padding = (0, 0) * (value.values.ndim - 2)  # `pad` lists the last dimension first
+    return Padded(pad(value.values, (*item_padding, 0, extra_steps)), value.lengths)
 
 
 @lru_cache(maxsize=4096)
@@ -66,7 +72,10 @@ class Routes:
     def __init__(
         self, counts: tuple[int, ...], streams: dict[str, Any], covers: Mapping[str, RowSubset], device: torch.device
     ) -> None:
-        self.counts, self.streams, self.covers, self.device = counts, streams, covers, device
+        self.counts = counts  # the batch's rows of each data set
+        self.streams = streams
+        self.covers = covers
+        self.device = device
         self._chosen: dict[RowSubset, Tensor] = {}
         self._places: dict[tuple[RowSubset, RowSubset], Tensor] = {}
         self._narrowed: dict[tuple[str, RowSubset], Value] = {}  # a loss and a metric often want the same rows
@@ -94,8 +103,11 @@ class Routes:
         """Where the rows of `want` lie among those of `have`."""
         if (have, want) not in self._places:
             if have.masks or want.masks:
-                whole = self.size(have) == sum(self.counts)
-                places = (self.chosen(want) if whole else self.chosen(want)[self.chosen(have)]).nonzero()[:, 0]
+                is_whole_batch = self.size(have) == sum(self.counts)
+                wanted = self.chosen(want)
+                if not is_whole_batch:
+                    wanted = wanted[self.chosen(have)]
+                places = wanted.nonzero()[:, 0]
             else:
                 places = self.narrow(torch.arange(self.size(have), device=self.device), have, want)
             self._places[have, want] = places
@@ -117,16 +129,21 @@ class Routes:
 
     def any_rows(self, name: str, names: list[str], cover: RowSubset) -> list[Partial | None] | None:
         """Each stream with the place of its rows among the cover's, or None if the cover has no rows."""
-        if (mask := union_mask(name)) in cover.masks:
+        mask = union_mask(name)
+        if mask in cover.masks:
             covered = torch.stack([self.chosen(self.covers[source]) for source in names]).any(0)
             self.streams[mask] = covered[self.chosen(self.covers[mask])]
-        if not (total := self.size(cover)):
+        total = self.size(cover)
+        if not total:
             return None
-        owns = {source: self.covers[source] & cover for source in names}
-        return [
-            Partial(self._rows_of(s, owns[s]), self.places(cover, owns[s]), total) if self.size(owns[s]) else None
-            for s in names
-        ]
+        partials: list[Partial | None] = []
+        for source in names:
+            own = self.covers[source] & cover
+            if self.size(own):
+                partials.append(Partial(self._rows_of(source, own), self.places(cover, own), total))
+            else:
+                partials.append(None)
+        return partials
 
     def _rows_of(self, name: str, cover: RowSubset) -> Value:
         if (name, cover) not in self._narrowed:

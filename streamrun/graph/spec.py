@@ -31,9 +31,7 @@ class Spec:
     spacing: str | None = None  # how tokens make a text: with `spaces`, as `prose`, with `none` between, or as `bytes`
     joined: bool = False  # a sequence of tokens is exported as one text
     prepared_for: str | None = None  # the pretrained model that takes these ids or pixels, as JSON
-    ending: str | None = (
-        None  # the function that gave the values, where it tells their range: linear, softmax, relu, ...
-    )
+    ending: str | None = None  # the last function, where it tells the values' range: linear, softmax, relu, ...
 
     @property
     def is_sequence(self) -> bool:
@@ -70,9 +68,10 @@ class Spec:
         return self.but(vocabulary=other.vocabulary, scale=other.scale, names=other.names, spacing=other.spacing)
 
     def __str__(self) -> str:
-        return (
-            f"{self.element}[{', '.join(str(size or 'time') for size in self.shape)}]" if self.shape else self.element
-        )
+        if not self.shape:
+            return self.element
+        sizes = ", ".join(str(size or "time") for size in self.shape)
+        return f"{self.element}[{sizes}]"
 
     @classmethod
     def of_column(cls, kind: pa.DataType) -> "Spec":
@@ -83,7 +82,10 @@ class Spec:
             "bool": pa.types.is_boolean,
             "text": is_text,
         }
-        return cls(next((element for element, test in tests.items() if test(leaf)), str(leaf)), shape)
+        for element, test in tests.items():
+            if test(leaf):
+                return cls(element, shape)
+        return cls(str(leaf), shape)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Spec":

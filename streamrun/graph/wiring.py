@@ -24,11 +24,13 @@ def column_of(stream: str) -> str | None:
 
 def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> dict[str, bool]:
     """The names that can only mean a column, each with whether nothing but its numbers is wanted."""
-    uses = [("", name, False) for name in extra]
+    uses = [("", name, False) for name in extra]  # the component, the name that it uses, and whether as numbers
     for node in nodes.values():
         for port, names in node.written.items():
             uses += [(node.name, name, node.declaration.inputs[port].reads_numbers) for name in names]
-        uses += [(node.name, name, False) for name in (node.common.when, node.common.by) if name and name != "dataset"]
+        for name in (node.common.when, node.common.by):
+            if name and name != "dataset":
+                uses.append((node.name, name, False))
     wanted: dict[str, bool] = {}
     for user, name, as_numbers in uses:
         if name == user or name.partition(".")[0] not in nodes:
@@ -41,13 +43,18 @@ class Wiring:
     """A stream is `component`, `component.port` or `data.column`. A component's first output goes by its bare name."""
 
     def __init__(self, nodes: dict[str, Node], pipeline: Map, disabled: set[str], columns: Columns) -> None:
-        self.nodes, self.pipeline, self.disabled, self.columns = nodes, pipeline, disabled, columns
+        self.nodes = nodes
+        self.pipeline = pipeline
+        self.disabled = disabled
+        self.columns = columns
         self.datasets = list(columns)
+        self._all_data_was_read = None not in columns.values()
         self.everywhere = RowSubset(frozenset(range(len(columns))))
         self.covers: dict[str, RowSubset] = {}
         for index, found in enumerate(columns.values()):
             for name in found or ():
-                self.covers[COLUMN + name] = RowSubset(self.covers.get(COLUMN + name, RowSubset()).datasets | {index})
+                so_far = self.covers.get(COLUMN + name, RowSubset())
+                self.covers[COLUMN + name] = RowSubset(so_far.datasets | {index})
 
     def connect(self, problems: Problems) -> None:
         """Fills in every node's inputs and cover, and puts `nodes` in running order."""
@@ -56,14 +63,15 @@ class Wiring:
         self.nodes = {name: self.nodes[name] for name in self._order(problems)}
         for node in self.nodes.values():
             upstream = [self.nodes.get(name) for name in self.upstream(node)]
-            node.valid &= all(other and other.valid for other in upstream) and None not in self.columns.values()
+            node.valid &= all(other and other.valid for other in upstream) and self._all_data_was_read
             if node.valid:
-                node.valid = False
+                node.valid = False  # and it stays so if `_cover` finds a mistake
                 with problems.collect():
                     self.covers[node.name] = node.cover = self._cover(node)
                     node.valid = True
 
     def resolve(self, name: str, user: str = "") -> str:
+        """The stream that a name in the config means. In the component `user`, its own name means a column."""
         name = str(name)
         owner, _, port = name.partition(".")
         if name in self.pipeline and name != user and name not in self.disabled:
@@ -79,8 +87,8 @@ class Wiring:
             if outputs and port not in outputs:
                 raise Mistake(f"'{owner}' has no output '{port}'.{suggest(port, outputs)}")
             return owner if outputs[:1] == (port,) else name
-        known = [*self.pipeline.keys() - {user}, *filter(None, map(column_of, self.covers))]
-        if None in self.columns.values() and not nearest(name, self.pipeline.keys() - {user}):
+        known = [*self.pipeline.keys() - {user}, *self._column_names()]
+        if not self._all_data_was_read and not nearest(name, self.pipeline.keys() - {user}):
             return COLUMN + name  # perhaps in the data that could not be read
         if name == user:
             raise Mistake(f"'{name}' cannot be its own input, and no column has that name.{suggest(name, known)}")
@@ -91,9 +99,12 @@ class Wiring:
 
     def upstream(self, node: Node) -> list[str]:
         """The components that must be built before this one."""
-        streams = [*node.sources, *node.sized_by.values(), *filter(None, [node.mask])]
-        named = [node.common.like, *(node.parameters.get(name) for name in node.declaration.references)]
-        return [*(stream.partition(".")[0] for stream in streams if not column_of(stream)), *filter(None, named)]
+        streams = [*node.sources, *node.sized_by.values()]
+        if node.mask:
+            streams.append(node.mask)
+        producers = [stream.partition(".")[0] for stream in streams if not column_of(stream)]
+        referenced = [node.common.like, *(node.parameters.get(key) for key in node.declaration.references)]
+        return producers + [name for name in referenced if name]
 
     def with_upstream(self, names: Iterable[str]) -> set[str]:
         """These components, and all that they need."""
@@ -124,22 +135,28 @@ class Wiring:
         takes_columns = node.declaration.encodes and all(map(column_of, node.sources))
         node.role = ENCODER if takes_columns else node.declaration.role
         before = len(problems.found)
+        self._check_names(node, problems)
+        if len(problems.found) > before:
+            node.valid = False
+
+    def _check_names(self, node: Node, problems: Problems) -> None:
+        """Each name must be of the kind that its key takes: a column, a component or a data set."""
         for name in node.sources:
             if node.role == ENCODER and not column_of(name):
                 hint = f" Write data.{name} for the column that it hides." if COLUMN + name in self.covers else ""
                 message = f"{node.declaration.name} reads columns, and '{name}' is a component.{hint}"
                 problems.add(*node.problem(message, "inputs"))
         for key in node.declaration.references:
-            if (name := node.parameters.get(key, "")) and name not in self.pipeline.keys() - self.disabled:
-                problems.add(*node.problem(f"no component is named '{name}'.{suggest(name, self.nodes)}", key))
+            other = node.parameters.get(key)
+            if other and other not in self.pipeline.keys() - self.disabled:
+                problems.add(*node.problem(f"no component is named '{other}'.{suggest(other, self.nodes)}", key))
         for name in node.common.only or ():
             if name not in (*self.datasets, "all"):
                 problems.add(*node.problem(f"no data set is named '{name}'.{suggest(name, self.datasets)}", "only"))
         by = node.common.by
-        if by not in (None, "dataset") and None not in self.columns.values() and f"{COLUMN}{by}" not in self.covers:
-            hint = suggest(str(by), ["dataset", *filter(None, map(column_of, self.covers))])
+        if by not in (None, "dataset") and self._all_data_was_read and f"{COLUMN}{by}" not in self.covers:
+            hint = suggest(str(by), ["dataset", *self._column_names()])
             problems.add(*node.problem(f"should be 'dataset' or a column, and none is named '{by}'.{hint}", "by"))
-        node.valid &= len(problems.found) == before
 
     def _order(self, problems: Problems) -> list[str]:
         needs = {name: [up for up in self.upstream(node) if up in self.nodes] for name, node in self.nodes.items()}
@@ -152,19 +169,19 @@ class Wiring:
                 cycle = error.args[1]
                 problems.add(*self.nodes[cycle[0]].problem(f"the wiring has a cycle: {' -> '.join(cycle)}.", "inputs"))
                 for name in cycle:
-                    needs[name], self.nodes[name].valid = [], False
+                    needs[name] = []
+                    self.nodes[name].valid = False
         # Losses go as early as they can: a prediction learns from its loss what its classes or units are.
-        urgency = {
-            name: ({ENCODER: 0, LOSS: 1}.get(node.role, 2), index)
-            for index, (name, node) in enumerate(self.nodes.items())
-        }
+        by_role = {ENCODER: 0, LOSS: 1}
+        priority = {name: (by_role.get(node.role, 2), index) for index, (name, node) in enumerate(self.nodes.items())}
         ready: list[tuple[tuple[int, int], str]] = []
         order = []
         while sorter.is_active():
             for name in sorter.get_ready():
-                heapq.heappush(ready, (urgency[name], name))
-            order.append(heapq.heappop(ready)[1])
-            sorter.done(order[-1])
+                heapq.heappush(ready, (priority[name], name))
+            _, name = heapq.heappop(ready)
+            order.append(name)
+            sorter.done(name)
         return order
 
     def _cover(self, node: Node) -> RowSubset:
@@ -173,7 +190,7 @@ class Wiring:
             raise Mistake(node.problem("names no data set, so it would never run.", "only"))
         if only and not set(only) <= set(self.datasets):  # what is left over is 'all'
             only = None
-        asked = RowSubset(frozenset(map(self.datasets.index, only))) if only else self.everywhere
+        requested = RowSubset(frozenset(map(self.datasets.index, only))) if only else self.everywhere
         covers = [self.cover_of(stream) for stream in node.sources]
         if node.declaration.covers_any:
             cover = RowSubset(frozenset().union(*(cover.datasets for cover in covers)))
@@ -182,17 +199,25 @@ class Wiring:
                 cover = cover._replace(masks=frozenset({union_mask(node.name)}))
         else:
             for stream, cover in zip(node.sources, covers, strict=True):
-                if column_of(stream) and (lacking := asked.datasets - cover.datasets):
-                    message = f"'{self._named(lacking)}' has no column '{column_of(stream)}'."
-                    raise Mistake(node.problem(f"{message} Set only: [{self._named(cover.datasets)}].", "inputs"))
+                lacking = requested.datasets - cover.datasets
+                if column_of(stream) and lacking:
+                    message = (
+                        f"'{self._dataset_names(lacking)}' has no column '{column_of(stream)}'. "
+                        f"Set only: [{self._dataset_names(cover.datasets)}]."
+                    )
+                    raise Mistake(node.problem(message, "inputs"))
             cover = functools.reduce(operator.and_, covers)
         if node.mask:
             cover &= self.cover_of(node.mask) & self.everywhere._replace(masks=frozenset({node.mask}))
-        if only and (lacking := asked.datasets - cover.datasets):
-            raise Mistake(node.problem(f"its inputs have no rows of '{self._named(lacking)}'.", "only"))
+        lacking = requested.datasets - cover.datasets
+        if only and lacking:
+            raise Mistake(node.problem(f"its inputs have no rows of '{self._dataset_names(lacking)}'.", "only"))
         if not cover.datasets:
             raise Mistake(node.problem("its inputs share no data set, so it would never run.", "inputs"))
-        return cover & asked
+        return cover & requested
 
-    def _named(self, datasets: Iterable[int]) -> str:
+    def _column_names(self) -> list[str]:
+        return [column for column in map(column_of, self.covers) if column]
+
+    def _dataset_names(self, datasets: Iterable[int]) -> str:
         return ", ".join(self.datasets[index] for index in sorted(datasets))
