@@ -94,7 +94,9 @@ def _first_bad_stream(error: NotFinite, data: EncodedSplit, batch: Batch) -> str
     for node in data.graph.needed(spoilt):
         if node.role not in (MODEL, LOSS):
             continue
-        for name in (name for name in node.outputs if name in routes.streams):
+        for name in node.outputs:
+            if name not in routes.streams:
+                continue
             bad = _bad_rows(routes.streams[name]).cpu().numpy()
             if not bad.any():
                 continue

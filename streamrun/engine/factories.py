@@ -26,14 +26,23 @@ def written(experiment: Experiment, key: str) -> Map:
     """The entry as a map, also where it is just a name."""
     training = experiment.tree.get("training")
     entry = training.get(key) if isinstance(training, Map) else None
-    if isinstance(entry, Map):
-        return entry if entry.short_form is None else entry.having([("type", entry.short_form), *entry.items()])
-    return Map([] if entry is None else [("type", entry)], getattr(entry, "origin", experiment.tree.origin))
+    if entry is None:
+        return Map([], experiment.tree.origin)
+    if not isinstance(entry, Map):
+        return Map([("type", entry)], getattr(entry, "origin", experiment.tree.origin))
+    if entry.short_form is None:
+        return entry
+    return entry.having([("type", entry.short_form), *entry.items()])
 
 
 def classes_in(module: ModuleType, base: type) -> dict[str, type]:
-    found = {name: value for name, value in vars(module).items() if isinstance(value, type) and issubclass(value, base)}
-    return {name.lower(): value for name, value in found.items() if value is not base and not name.startswith("_")}
+    """A module's public subclasses of `base`, by their names in lower case."""
+    classes = {}
+    for name, value in vars(module).items():
+        is_subclass = isinstance(value, type) and issubclass(value, base) and value is not base
+        if is_subclass and not name.startswith("_"):
+            classes[name.lower()] = value
+    return classes
 
 
 def find(
@@ -44,7 +53,8 @@ def find(
         if not isinstance(name, Text | str) or not name:
             raise Mistake(f"needs a name, one of: {', '.join(known)}.")
         spelling = name.lower().replace("_", "")
-        if target := known.get(spelling) or known.get(f"{spelling}lr"):
+        target = known.get(spelling) or known.get(f"{spelling}lr")
+        if target:
             return str(name), target
         if "." not in name:
             raise Mistake(f"no {key} is named '{name}'.{suggest(name, known)}")
@@ -58,4 +68,5 @@ def find(
 
 def parameters_of(name: str, target: type, set_by_engine: tuple[str, ...]) -> Parameters:
     """All named arguments but the first, which is the weights or the optimizer."""
-    return Parameters(name, [a for a in constructor_arguments(target)[1:] if a.name not in set_by_engine])
+    arguments = constructor_arguments(target)[1:]
+    return Parameters(name, [argument for argument in arguments if argument.name not in set_by_engine])

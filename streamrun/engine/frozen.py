@@ -24,48 +24,54 @@ from streamrun.graph.packing import Packer, unpacked
 from streamrun.graph.values import Padded, Ragged, rows_at
 from streamrun.loader.encoded_split import EncodedSplit
 
-BATCH_SIZE = 32  # fixed, since it changes the bits, and one result should serve every training.batch_size
+BATCH_SIZE = 32  # fixed, since it affects rounding, and one result should serve every training.batch_size
 MAX_BYTES = 2**34
 COSTLY_WORK = 1e9  # weights times rows
 
 
-def compute_once(model: Model, store: EncodedSplit, training: Training) -> None:
+def compute_once(model: Model, data: EncodedSplit, training: Training) -> None:
     """Stores such components' outputs, and lets go of the streams that only they needed."""
-    graph = store.graph
-    frozen = [node for node in graph.needed(store.wanted) if _is_worth_storing(store, node)]
-    fixed = {stream for node in frozen if _is_fixed(model, store, node, training) for stream in node.outputs}
+    graph = data.graph
+    frozen = [node for node in graph.needed(data.wanted) if _is_worth_storing(data, node)]
+    fixed: set[str] = set()
+    for node in frozen:
+        if _is_fixed(model, data, node, training):
+            fixed.update(node.outputs)
     if not fixed:
         return
-    rest = graph.needed(store.wanted, fixed)
-    used = {*store.wanted, *(stream for node in rest if node.role != ENCODER for stream in node.sources)}
-    used |= {mask for node in rest for mask in node.cover.masks}
+    rest = graph.needed(data.wanted, fixed)
+    used = set(data.wanted)  # the streams that a step still reads
+    for node in rest:
+        used.update(node.cover.masks)
+        if node.role != ENCODER:
+            used.update(node.sources)
     nodes = [node for node in frozen if fixed & used & set(node.outputs)]
     for node in nodes:
-        _store(model, store, node, [stream for stream in node.outputs if stream in used], training)
-    store.keep_only(used | {node.name for node in rest})
-    store.computed_once = [node.name for node in nodes]
+        _compute_and_store(model, data, node, [stream for stream in node.outputs if stream in used], training)
+    data.keep_only(used | {node.name for node in rest})
+    data.computed_once = [node.name for node in nodes]
 
 
-def _is_worth_storing(store: EncodedSplit, node: Node) -> bool:
-    graph = store.graph
-    if node.role != MODEL or not original(graph, node).common.freeze or not _rows(store, node):
+def _is_worth_storing(data: EncodedSplit, node: Node) -> bool:
+    graph = data.graph
+    if node.role != MODEL or not original(graph, node).common.freeze or not _row_count(data, node):
         return False
     is_lookup = len(node.weights) == 1 and graph.specs[node.sources[0]].element != "float"
     timelines = {graph.specs[stream].timeline for stream in node.outputs} - {None}
-    return not is_lookup and timelines <= store.stored.keys() and _bytes(store, node) <= MAX_BYTES
+    return not is_lookup and timelines <= data.stored.keys() and _output_bytes(data, node) <= MAX_BYTES
 
 
-def _is_fixed(model: Model, store: EncodedSplit, node: Node, training: Training) -> bool:
-    """Whether a row gets the same result on every epoch, whatever its batch mates. A few rows are tried."""
-    graph = store.graph
-    if any(_may_change(graph, step) for step in graph.needed(node.outputs)):
+def _is_fixed(model: Model, data: EncodedSplit, node: Node, training: Training) -> bool:
+    """Whether a row gets the same result on every epoch, whatever else is in its batch. A few rows are tried."""
+    graph = data.graph
+    if any(_may_change(graph, upstream) for upstream in graph.needed(node.outputs)):
         return False
-    dataset = next(index for index in sorted(node.cover.datasets) if store.sizes[index])
+    dataset = next(index for index in sorted(node.cover.datasets) if data.sizes[index])
     in_float32 = training.model_copy(update={"precision": "float32"})
 
-    def first_row(among: int) -> list[torch.Tensor]:
-        batch = store.batch_of(dataset, 0, among)
-        streams = forward(model, store, batch, node.outputs, in_float32).streams
+    def first_row(batch_size: int) -> list[torch.Tensor]:
+        batch = data.batch_of(dataset, 0, batch_size)
+        streams = forward(model, data, batch, node.outputs, in_float32).streams
         values = (rows_at(streams[name], slice(1)) for name in node.outputs)
         return [(value.values[value.mask] if isinstance(value, Padded) else value).double() for value in values]
 
@@ -73,9 +79,9 @@ def _is_fixed(model: Model, store: EncodedSplit, node: Node, training: Training)
         draws_before = _next_draws(graph.device)
         try:
             model.train()
-            together = first_row(among=4)
+            together = first_row(batch_size=4)
             model.eval()
-            alone = first_row(among=1)
+            alone = first_row(batch_size=1)
         except ComponentError:  # the step will meet it too, and explain it
             return False
         if _next_draws(graph.device) != draws_before:
@@ -85,37 +91,35 @@ def _is_fixed(model: Model, store: EncodedSplit, node: Node, training: Training)
 
 
 def _next_draws(device: torch.device) -> list[float]:
-    """They change if anything has drawn from any generator."""
+    """The next number of each random generator. They change if anything has drawn from one."""
     with random_state.preserved(device):
         return [random.random(), np.random.random(), torch.rand(1).item(), torch.rand(1, device=device).item()]
 
 
-def _may_change(graph: Graph, step: Node) -> bool:
-    own = original(graph, step)
-    is_trained = step.module is not None and bool(step.module.state_dict()) and not own.common.freeze
+def _may_change(graph: Graph, node: Node) -> bool:
+    own = original(graph, node)
+    is_trained = node.module is not None and bool(node.module.state_dict()) and not own.common.freeze
     uses_other_components = any(own.parameters[name] for name in own.declaration.references)
-    is_routed = bool(step.cover.masks) or step.declaration.covers_any
-    return is_trained or uses_other_components or is_routed or step.keeps_python_state
+    is_routed = bool(node.cover.masks) or node.declaration.covers_any
+    return is_trained or uses_other_components or is_routed or node.keeps_python_state
 
 
-def _store(model: Model, store: EncodedSplit, node: Node, streams: Sequence[str], training: Training) -> None:
-    graph, rows = store.graph, _rows(store, node)
-    large = _bytes(store, node) >= LARGE_BYTES or rows * sum(w.numel() for w in node.weights) >= COSTLY_WORK
+def _compute_and_store(
+    model: Model, data: EncodedSplit, node: Node, streams: Sequence[str], training: Training
+) -> None:
+    graph, rows = data.graph, _row_count(data, node)
+    weight_count = sum(weight.numel() for weight in node.weights)
+    large = _output_bytes(data, node) >= LARGE_BYTES or rows * weight_count >= COSTLY_WORK
 
     def key() -> str:
-        upstream = [
-            encoding.key(graph, step, encoding.covered(graph, step, store.rows))
-            if step.role == ENCODER
-            else [component_key(graph, step), sorted(step.cover.datasets)]
-            for step in graph.needed(streams)
-        ]
-        return key_of(upstream, streams, training.precision, training.threads, graph.device.type)
+        keys = [_upstream_key(data, upstream) for upstream in graph.needed(streams)]
+        return key_of(keys, streams, training.precision, training.threads, graph.device.type)
 
     def make(open_part: Open) -> Any:
         packers = [Packer(open_part, str(number)) for number in range(len(streams))]
-        with progress.task(f"Computing '{node.name}' for {rows:,} rows", store.size, shown=large) as advance:
+        with progress.task(f"Computing '{node.name}' for {rows:,} rows", data.size, shown=large) as advance:
             in_fixed_batches = training.model_copy(update={"scoring_batch_size": BATCH_SIZE})
-            for batch, routes in run_pass(model, store, streams, in_fixed_batches):
+            for batch, routes in run_pass(model, data, streams, in_fixed_batches):
                 for stream, packer in zip(streams, packers, strict=True):
                     value = routes.streams.get(stream)
                     if isinstance(value, Padded):
@@ -127,14 +131,24 @@ def _store(model: Model, store: EncodedSplit, node: Node, streams: Sequence[str]
 
     layouts, parts = cached_arrays("frozen", key, make, large)
     for number, stream in enumerate(streams):
-        store.add(stream, EncodedStream(unpacked(layouts[number], parts, str(number))))
+        data.add(stream, EncodedStream(unpacked(layouts[number], parts, str(number))))
 
 
-def _rows(store: EncodedSplit, node: Node) -> int:
-    return sum(store.sizes[dataset] for dataset in node.cover.datasets)
+def _upstream_key(data: EncodedSplit, node: Node) -> Any:
+    graph = data.graph
+    if node.role == ENCODER:
+        return encoding.key(graph, node, encoding.covered(graph, node, data.rows))
+    return [component_key(graph, node), sorted(node.cover.datasets)]
 
 
-def _bytes(store: EncodedSplit, node: Node) -> int:
-    specs = [store.graph.specs[stream] for stream in node.outputs]
-    items = (len(store.stored[spec.timeline].values) if spec.timeline else _rows(store, node) for spec in specs)
-    return sum(4 * count * math.prod(spec.item_shape) for count, spec in zip(items, specs, strict=True))
+def _row_count(data: EncodedSplit, node: Node) -> int:
+    return sum(data.sizes[dataset] for dataset in node.cover.datasets)
+
+
+def _output_bytes(data: EncodedSplit, node: Node) -> int:
+    total = 0
+    for stream in node.outputs:
+        spec = data.graph.specs[stream]
+        items = len(data.stored[spec.timeline].values) if spec.timeline else _row_count(data, node)
+        total += 4 * items * math.prod(spec.item_shape)
+    return total

@@ -27,6 +27,7 @@ class Linear(LRScheduler):
         super().__init__(optimizer)
 
     def left(self, progress: float) -> float:
+        """The share of the fall that is still to come, as `progress` goes from 0 to 1."""
         return 1 - progress
 
     def get_lr(self) -> list[Any]:
@@ -60,18 +61,37 @@ def choose_schedule(experiment: Experiment, catalog: Catalog) -> ScheduleChoice 
     name, target = factories.find(tree, "schedule", known, LRScheduler, catalog)
     parameters = factories.parameters_of(name, target, ("last_epoch", "epochs", "steps_per_epoch"))
     options = parameters.read(tree.without(["type", "every"]), "training.schedule", ["type", "every"], _FROM_RUN_LENGTH)
-    every = "step" if issubclass(target, Linear | lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR) else "epoch"
     if issubclass(target, lr_scheduler.ReduceLROnPlateau):
-        every = "validation"
         if "mode" in tree:
             raise Mistake("the direction comes from training.best, so 'mode' cannot be set here.")
         del options["mode"]
-    timing = check(Timing, {"every": every} | tree.only(["every"]), "training.schedule")
-    if every == "validation" and timing.every != "validation":
+    default = _default_timing(target)
+    every = check(Timing, {"every": default} | tree.only(["every"]), "training.schedule").every
+    if default == "validation" and every != "validation":
         raise Mistake(f"{name} follows the validation score, so 'every' must be validation.")
-    if every != "validation" and timing.every == "validation":
+    if default != "validation" and every == "validation":
         raise Mistake(f"{name} does not follow the validation score, so 'every' must be step or epoch.")
-    return ScheduleChoice(factories.Choice(name, target, parameters, options), timing.every)
+    return ScheduleChoice(factories.Choice(name, target, parameters, options), every)
+
+
+def _default_timing(scheduler: type) -> str:
+    if issubclass(scheduler, lr_scheduler.ReduceLROnPlateau):
+        return "validation"
+    if issubclass(scheduler, Linear | lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR):
+        return "step"
+    return "epoch"
+
+
+def _make_scheduler(choice: factories.Choice, optimizer: Optimizer, length: int) -> LRScheduler:
+    """`length` is how often the scheduler will step."""
+    inferred = {name: length for name in _FROM_RUN_LENGTH if name in choice.parameters.arguments}
+    try:
+        scheduler = choice.target(optimizer, **(inferred | choice.options))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise Mistake(f"{choice.name} refuses this: {error}") from None
+    if getattr(scheduler, "total_steps", length) < length and not isinstance(scheduler, Linear):
+        raise Mistake(f"total_steps is less than the run's {length}. Leave it out.")
+    return scheduler
 
 
 class Schedule:
@@ -82,17 +102,11 @@ class Schedule:
         self.optimizer, self.warmup = optimizer, warmup
         self.every = chosen.every if chosen else None
         self.scheduler: Any = None
-        self.ticks = 0
+        self._scheduler_steps = 0
         self._rates_after_warmup: list[float] = []
         if chosen:
             length = max(1, steps - warmup) if chosen.every == "step" else epochs
-            inferred = {name: length for name in _FROM_RUN_LENGTH if name in chosen.choice.parameters.arguments}
-            try:
-                self.scheduler = chosen.choice.target(optimizer, **inferred | chosen.choice.options)
-            except (ValueError, TypeError, AttributeError) as error:
-                raise Mistake(f"{chosen.choice.name} refuses this: {error}") from None
-            if getattr(self.scheduler, "total_steps", length) < length and not isinstance(self.scheduler, Linear):
-                raise Mistake(f"total_steps is less than the run's {length}. Leave it out.")
+            self.scheduler = _make_scheduler(chosen.choice, optimizer, length)
 
     def prepare(self, step: int, epoch: int, scores: Sequence[float]) -> None:
         """Sets the rates, given the steps and epochs that are done and each validation's score (lower is better)."""
@@ -102,8 +116,8 @@ class Schedule:
             self._rates_after_warmup = []
         if self.every:
             due = {"step": step - self.warmup, "epoch": epoch, "validation": len(scores)}[self.every]
-            while self.ticks < due:
-                self._tick(scores)
+            while self._scheduler_steps < due:
+                self._step_scheduler(scores)
         if step + 1 < self.warmup:
             self._rates_after_warmup = [group["lr"] for group in self.optimizer.param_groups]
             self._set_rates([rate * ((step + 1) / self.warmup) for rate in self._rates_after_warmup])
@@ -112,15 +126,15 @@ class Schedule:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def _tick(self, scores: Sequence[float]) -> None:
+    def _step_scheduler(self, scores: Sequence[float]) -> None:
         if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
-            score = scores[self.ticks]
-            if self.ticks == 0 and score < 0:  # a relative threshold needs the score's own sign
+            score = scores[self._scheduler_steps]
+            if self._scheduler_steps == 0 and score < 0:  # a relative threshold needs the score's own sign
                 self.scheduler.mode, self.scheduler.best = "max", -math.inf
             self.scheduler.step(-score if self.scheduler.mode == "max" else score)
-        elif self.ticks == 0:
+        elif self._scheduler_steps == 0:
             with warnings.catch_warnings(action="ignore"):  # on resume, it has not seen the optimizer step
                 self.scheduler.step()
         else:
             self.scheduler.step()
-        self.ticks += 1
+        self._scheduler_steps += 1

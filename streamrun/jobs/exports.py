@@ -18,7 +18,7 @@ from streamrun.loader.encoded_split import EncodedSplit
 
 def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
     by_split: dict[str, list[Node]] = {}
-    files: dict[str, str] = {}
+    writers: dict[str, str] = {}  # by file
     problems = Problems()
     for node in setup.graph.having(EXPORTER):
         own = [setup.datasets[setup.graph.datasets[index]].config.splits for index in node.cover.datasets]
@@ -29,10 +29,10 @@ def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
             by_split.setdefault(split, []).append(node)
             if node.hooks.file:
                 file = node.hooks.file(node.name, split)
-                if file in files:
-                    message = f"would overwrite {file}, which {files[file]} writes. Use {{name}} and {{split}} in it."
+                if file in writers:
+                    message = f"would overwrite {file}, which {writers[file]} writes. Use {{name}} and {{split}} in it."
                     problems.add(*node.problem(message, "filename"))
-                files[file] = f"'{node.name}' on {split}"
+                writers[file] = f"'{node.name}' on {split}"
     problems.raise_any()
     return by_split
 
@@ -40,17 +40,20 @@ def exporters_by_split(setup: Setup) -> dict[str, list[Node]]:
 def unlabelled(graph: Graph, stream: str, rows: SplitRows) -> str | None:
     """The column that these rows lack for a stream, if it is one that no model reads."""
     if column := column_of(stream):
-        return None if any(column in part.source.table.column_names for part in rows.values()) else column
-    lacking = {
-        node.name: name
-        for node in graph.needed([stream])
-        if node.role == ENCODER
-        for part in covered(graph, node, rows)
-        for name in columns_read(node)
-        if name not in part.source.table.column_names
-    }
+        is_present = any(column in part.source.table.column_names for part in rows.values())
+        return None if is_present else column
+    missing = {}  # a column by the encoder that reads it
+    for node in graph.needed([stream]):
+        if node.role != ENCODER:
+            continue
+        for part in covered(graph, node, rows):
+            for name in columns_read(node):
+                if name not in part.source.table.column_names:
+                    missing[node.name] = name
     features = {source for node in graph.needed(_exported(graph)) if node.role == MODEL for source in node.sources}
-    return next(iter(lacking.values())) if lacking and not lacking.keys() & features else None
+    if not missing or missing.keys() & features:
+        return None
+    return next(iter(missing.values()))
 
 
 def _exported(graph: Graph) -> list[str]:

@@ -11,6 +11,7 @@ import pyarrow
 import torch
 
 import streamrun
+from streamrun.data.dataset import Dataset
 from streamrun.files.paths import BUILT_IN
 from streamrun.jobs.build import TrainingSetup
 
@@ -22,11 +23,12 @@ def now() -> str:
 def provenance(setup: TrainingSetup) -> dict[str, Any]:
     device = setup.graph.device
     libraries = {library.__name__: str(library.__version__) for library in (streamrun, torch, numpy, pyarrow)}
+    module_folders = setup.components.folders if own_modules(setup) else []
     return {
         "versions": {"python": platform.python_version(), **libraries},
         "device": f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu",
         "git": _git(setup.experiment.folders[0]),
-        "module_folders": [str(folder) for folder in setup.components.folders if own_modules(setup)],
+        "module_folders": [str(folder) for folder in module_folders],
         "data": data_fingerprints(setup),
         "config": setup.resolved(),
     }
@@ -38,22 +40,20 @@ def own_modules(setup: TrainingSetup) -> dict[Path, Path]:
 
 
 def data_fingerprints(setup: TrainingSetup) -> dict[str, Any]:
+    return {name: _fingerprints(dataset) for name, dataset in setup.datasets.items()}
+
+
+def _fingerprints(dataset: Dataset) -> dict[str, Any]:
     built_in = {str(file): name for name, file in BUILT_IN.items()}
-    return {
-        name: {
-            "files": {
-                built_in.get(file, file): digest
-                for source in dataset.sources.values()
-                for file, digest in source.fingerprints.items()
-            },
-            "separator": dataset.rows("train").source.separator,
-            "splits": {
-                split: {"rows": dataset.rows(split).size, "digest": dataset.rows(split).digest()}
-                for split in dataset.config.splits
-            },
-        }
-        for name, dataset in setup.datasets.items()
-    }
+    files = {}
+    for source in dataset.sources.values():
+        for file, digest in source.fingerprints.items():
+            files[built_in.get(file, file)] = digest
+    splits = {}
+    for split in dataset.config.splits:
+        rows = dataset.rows(split)
+        splits[split] = {"rows": rows.size, "digest": rows.digest()}
+    return {"files": files, "separator": dataset.rows("train").source.separator, "splits": splits}
 
 
 def _git(folder: Path) -> dict[str, Any] | None:

@@ -1,4 +1,4 @@
-"""What a run has saved, and whether an experiment can go on from it."""
+"""What a run has saved, and whether an experiment can resume from it."""
 
 import json
 import re
@@ -35,7 +35,7 @@ _ABSENT = "not set"
 
 @dataclass
 class Saved:
-    """All that going on needs. The leader reads it and sends it to the other ranks."""
+    """All that resuming needs. The main rank reads it and sends it to the other ranks."""
 
     record: dict[str, Any]
     fitted: dict[str, Any] | None = None  # None, like `last`, before the first checkpoint
@@ -46,12 +46,15 @@ class Saved:
     def read(cls, directory: RunDirectory) -> "Saved":
         saved, present = cls(directory.read_record()), directory.checkpoints()
         if present or saved.record["status"] == "finished":
-            saved.last = _, state = checkpoints.read(directory.checkpoint("last"))
+            saved.last = checkpoints.read(directory.checkpoint("last"))
+            _, state = saved.last
             saved.fitted = json.loads(checkpoints.read_checked(directory.encoders))
             if "loop" not in state:
                 raise Mistake(f"{shown(directory.checkpoint('last'))} holds only weights, so it cannot be continued.")
-            if "best" not in state["twins"] and ("best" in present or state["loop"]["standing"]["history"]):
-                checkpoints.read_checked(directory.checkpoint("best"))
+            last_is_best = "best" in state["twins"]
+            has_validated = bool(state["loop"]["standing"]["history"])
+            if not last_is_best and ("best" in present or has_validated):
+                checkpoints.read_checked(directory.checkpoint("best"))  # finds damage now, and not after training
         if saved.record["status"] == "finished" and directory.config.is_file():
             saved.is_complete = directory.config.read_bytes() == to_yaml(saved.record["config"]).encode()
         return saved
@@ -66,32 +69,38 @@ def adopt_choices(setup: TrainingSetup, saved: Saved) -> None:
 
 def share_threads(setup: TrainingSetup, from_own_config: bool) -> None:
     """More ranks than before cannot each have the threads that were chosen for fewer."""
-    training, overridden = setup.experiment.training, "training.threads" in dict(setup.experiment.overrides)
-    if not (overridden if from_own_config else _written(setup, "training.threads")):
+    training = setup.experiment.training
+    if from_own_config:  # a run's own config.yaml always states them
+        set_by_user = "training.threads" in dict(setup.experiment.overrides)
+    else:
+        set_by_user = bool(_written(setup, "training.threads"))
+    if not set_by_user:
         training.threads = min(training.threads or 1, torch.get_num_threads())
 
 
 def changes(setup: TrainingSetup, saved: Saved) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each key that differs."""
-    found = _differences(saved.record["config"], json.loads(json.dumps(setup.resolved())), "")
-    return {
-        key: (old, new)
-        for key, old, new in found
+    config = json.loads(json.dumps(setup.resolved()))  # through JSON, as the record was
+    changed = {}
+    for key, old, new in _differences(saved.record["config"], config, ""):
         # A key that the record lacks and nobody wrote is a default that a later release has added.
-        if not _NEVER_COMPARED.fullmatch(key) and (old is not _ABSENT or _written(setup, key) is not None)
-    }
+        is_new_default = old is _ABSENT and _written(setup, key) is None
+        if not is_new_default and not _NEVER_COMPARED.fullmatch(key):
+            changed[key] = (old, new)
+    return changed
 
 
 def require_continuable(setup: TrainingSetup, saved: Saved, directory: RunDirectory, may_change: bool) -> None:
-    problems, changed = Problems(), changes(setup, saved)
-    for key, (old, new) in changed.items():
-        if _can_change(key, setup, saved):
-            advice = None if may_change else f"To change it, run: streamrun train --resume {directory} {key}=..."
-        else:
+    problems = Problems()
+    for key, (old, new) in changes(setup, saved).items():
+        if not _can_change(key, setup, saved):
             advice = "A run cannot go on with that changed. Start a new one, in another directory."
-        if advice:
-            message = f"is {_spelt(new)} here, and {_spelt(old)} in {directory}. {advice}"
-            problems.add(message, setup.experiment.place(key), key)
+        elif not may_change:
+            advice = f"To change it, run: streamrun train --resume {directory} {key}=..."
+        else:
+            continue
+        message = f"is {_as_text(new)} here, and {_as_text(old)} in {directory}. {advice}"
+        problems.add(message, setup.experiment.place(key), key)
     if not problems.found:  # another seed or share also gives other rows
         for problem in _changed_data(setup, saved.record["data"]):
             problems.add(*problem)
@@ -123,10 +132,12 @@ def require_steps_left(trainer: Trainer, setup: TrainingSetup, saved: Saved, dir
 
 
 def _can_change(key: str, setup: TrainingSetup, saved: Saved) -> bool:
-    section, name, parameter, *_ = [*key.split("."), "", ""]
+    section, _, rest = key.partition(".")
+    name, _, parameter = rest.partition(".")
     if section == "training" and name in ("batch_size", "accumulate"):
         return _splits_batches(setup, saved.record["config"]["training"])
-    if section == "pipeline" and (node := setup.graph.nodes.get(name)) and node.role == EXPORTER:
+    node = setup.graph.nodes.get(name)
+    if section == "pipeline" and node and node.role == EXPORTER:
         return bool(parameter) or name not in saved.record["config"]["pipeline"]
     return bool(_CAN_CHANGE.fullmatch(key))
 
@@ -144,16 +155,21 @@ def _changed_data(setup: TrainingSetup, recorded: Mapping[str, Any]) -> Iterator
     for name, now in data_fingerprints(setup).items():
         then = recorded[name]
         splits = [split for split, rows in now["splits"].items() if rows != then["splits"].get(split)]
-        other = [file for file, digest in now["files"].items() if digest not in then["files"].values()]
-        gone = [file for file, digest in then["files"].items() if digest not in now["files"].values()]
         if splits:
-            files = other or gone
-            cause = (
-                f"{_listed(files)} {'changed' if other else 'went missing'}" if files else "the files' order changed"
-            )
+            cause = _why_rows_differ(then["files"], now["files"])
             message = f"the {' and '.join(splits)} rows are not those that the run began with: {cause}."
             place = setup.experiment.place(f"data.{name}.{splits[0]}")
             yield Problem(f"{message} Restore the data, or start a new run.", place, f"data.{name}")
+
+
+def _why_rows_differ(old_digests: Mapping[str, str], new_digests: Mapping[str, str]) -> str:
+    changed = [file for file, digest in new_digests.items() if digest not in old_digests.values()]
+    if changed:
+        return f"{_listed(changed)} changed"
+    missing = [file for file, digest in old_digests.items() if digest not in new_digests.values()]
+    if missing:
+        return f"{_listed(missing)} went missing"
+    return "the files' order changed"
 
 
 def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
@@ -167,15 +183,21 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any, Any]]
 
 
 def _written(setup: TrainingSetup, key: str) -> Any:
+    """The value that the user gave a dotted key, or None."""
     tree: Any = setup.experiment.tree
     for name in key.split("."):
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
 
 
-def _spelt(value: Any) -> str:
-    return _ABSENT if value is None else value if isinstance(value, str) else json.dumps(value)[:80]
+def _as_text(value: Any) -> str:
+    if value is None:
+        return _ABSENT
+    return value if isinstance(value, str) else json.dumps(value)[:80]
 
 
 def _listed(files: list[str]) -> str:
-    return ", ".join(files[:3]) + f" and {len(files) - 3:,} more" * (len(files) > 3)
+    text = ", ".join(files[:3])
+    if len(files) > 3:
+        text += f" and {len(files) - 3:,} more"
+    return text

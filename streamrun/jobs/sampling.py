@@ -1,7 +1,7 @@
-"""Makes the batch plan, with the weights, classes and lengths of rows that its settings name."""
+"""Makes the batch sampler, with the weights, classes and lengths of rows that its settings name."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 import pyarrow as pa
@@ -18,69 +18,82 @@ from streamrun.loader.encoded_split import EncodedSplit
 from streamrun.loader.row_sampler import RowAttributes
 
 
-def make_batch_sampler(setup: Setup, store: EncodedSplit) -> BatchSampler:
-    """The plan for the rows of a store. Similar lengths are those of the sequences that it holds."""
+def make_batch_sampler(setup: Setup, data: EncodedSplit) -> BatchSampler:
+    """The sampler for an encoded split. `similar_lengths` goes by the sequences that the split holds."""
     experiment, problems = setup.experiment, Problems()
     training = experiment.training
-    attributes = {name: RowAttributes() for name in store.rows}
-
-    def fill(key: str, trait: str, named: Any, read: Callable[[EncodedSplit, str, str], np.ndarray]) -> None:
-        with problems.collect(experiment.place(f"training.{key}"), f"training.{key}"):
-            for dataset, stream in _by_dataset(store, named).items():
-                setattr(attributes[dataset], trait, read(store, dataset, stream))
-
-    fill("sample_by", "weights", training.sample_by, _weights)
-    fill("balance", "classes", training.balance, _classes)
-    if curriculum := training.curriculum:
-        fill("curriculum.by", "difficulty", curriculum.by, lambda *where: curriculum.sign * _difficulty(*where))
-    problems.raise_any()
-    for name, own in attributes.items():
-        each = training.rows_per_class
-        own.rows_per_class = each.get(name) if isinstance(each, dict) else None if own.classes is None else each
-        if training.similar_lengths:
-            lengths = [
-                _part(store, name, s, stored.host_lengths) for s, stored in store.stored.items() if stored.is_sequence
-            ]
-            own.lengths = np.sum(present, 0) if (present := [part for part in lengths if len(part)]) else None
+    attributes = _row_attributes(setup, data)
     for key, message in _mistakes(setup, attributes):
         problems.add(message, experiment.place(f"training.{key}"), f"training.{key}")
     problems.raise_any()
     try:
-        return BatchSampler(store.rows, training, experiment.seed, attributes)
+        return BatchSampler(data.rows, training, experiment.seed, attributes)
     except Mistake as mistake:
-        raise Mistake(
-            *(problem._replace(place=experiment.place(problem.key)) for problem in mistake.problems)
-        ) from None
+        placed = [problem._replace(place=experiment.place(problem.key)) for problem in mistake.problems]
+        raise Mistake(*placed) from None
+
+
+def _row_attributes(setup: Setup, data: EncodedSplit) -> dict[str, RowAttributes]:
+    """For each data set, the values of the streams that `training` names."""
+    experiment, problems = setup.experiment, Problems()
+    training = experiment.training
+    attributes = {dataset: RowAttributes() for dataset in data.rows}
+
+    def mistakes_in(key: str) -> AbstractContextManager[None]:
+        return problems.collect(experiment.place(key), key)
+
+    with mistakes_in("training.sample_by"):
+        for dataset, stream in _streams_by_dataset(data, training.sample_by).items():
+            attributes[dataset].weights = _weights(data, dataset, stream)
+    with mistakes_in("training.balance"):
+        for dataset, stream in _streams_by_dataset(data, training.balance).items():
+            attributes[dataset].classes = _classes(data, dataset, stream)
+    if training.curriculum:
+        with mistakes_in("training.curriculum.by"):
+            for dataset, stream in _streams_by_dataset(data, training.curriculum.by).items():
+                attributes[dataset].difficulty = training.curriculum.sign * _difficulty(data, dataset, stream)
+    problems.raise_any()
+
+    for dataset, own in attributes.items():
+        if isinstance(training.rows_per_class, dict):
+            own.rows_per_class = training.rows_per_class.get(dataset)
+        elif own.classes is not None:
+            own.rows_per_class = training.rows_per_class
+        if training.similar_lengths:
+            own.lengths = _total_lengths(data, dataset)
+    return attributes
 
 
 def _mistakes(setup: Setup, attributes: dict[str, RowAttributes]) -> Iterator[tuple[str, str]]:
+    """Keys of `training` that cannot work on these rows, each with a message."""
     training = setup.experiment.training
+    curriculum = training.curriculum
     if training.similar_lengths and all(own.lengths is None for own in attributes.values()):
         yield "similar_lengths", "has no effect: training uses no sequence."
     for name, own in attributes.items():
-        if own.rows_per_class and own.classes is None:
-            yield "rows_per_class", f"needs 'balance' to name the classes of '{name}'."
-        others = {"sample_by": own.weights, "curriculum": own.difficulty, "similar_lengths": own.lengths}
-        for key in (key for key, values in others.items() if own.rows_per_class and values is not None):
-            yield key, f"cannot choose the rows of '{name}', since rows_per_class does."
-        if (curriculum := training.curriculum) and own.difficulty is not None:
-            easiest = own.difficulty[slice(None) if own.weights is None else own.weights > 0].min()
-            tightest = min(curriculum.sign * curriculum.bound.start, curriculum.sign * curriculum.bound.end)
+        if own.rows_per_class:
+            if own.classes is None:
+                yield "rows_per_class", f"needs 'balance' to name the classes of '{name}'."
+            others = {"sample_by": own.weights, "curriculum": own.difficulty, "similar_lengths": own.lengths}
+            for key, values in others.items():
+                if values is not None:
+                    yield key, f"cannot choose the rows of '{name}', since rows_per_class does."
+        if curriculum and own.difficulty is not None:
+            drawable = own.difficulty if own.weights is None else own.difficulty[own.weights > 0]
+            sign, easiest = curriculum.sign, drawable.min()
+            tightest = min(sign * curriculum.bound.start, sign * curriculum.bound.end)
             if easiest > tightest:
-                found = (
-                    f"'{curriculum.by}' is at {'least' if curriculum.at_most else 'most'} {curriculum.sign * easiest:g}"
-                )
-                yield (
-                    "curriculum",
-                    f"the bound {curriculum.sign * tightest:g} leaves no row of '{name}', where {found}.",
-                )
+                limit = "at least" if curriculum.at_most else "at most"
+                found = f"'{curriculum.by}' is {limit} {sign * easiest:g}"
+                yield "curriculum", f"the bound {sign * tightest:g} leaves no row of '{name}', where {found}."
 
 
-def _by_dataset(store: EncodedSplit, named: str | dict[str, str] | None) -> dict[str, str]:
+def _streams_by_dataset(data: EncodedSplit, named: str | dict[str, str] | None) -> dict[str, str]:
     """One name applies to every data set that has the stream."""
-    graph, streams = store.graph, {}
+    graph, streams = data.graph, {}
     for index, dataset in enumerate(graph.datasets):
-        if not (name := named.get(dataset) if isinstance(named, dict) else named) or dataset not in store.rows:
+        name = named.get(dataset) if isinstance(named, dict) else named
+        if not name or dataset not in data.rows:
             continue
         stream = graph.wiring.resolve(name)
         if not column_of(stream) and (stream not in graph.producers or graph.producers[stream].role != ENCODER):
@@ -94,37 +107,57 @@ def _by_dataset(store: EncodedSplit, named: str | dict[str, str] | None) -> dict
     return streams
 
 
-def _part(store: EncodedSplit, dataset: str, stream: str, values: np.ndarray) -> np.ndarray:
+def _dataset_part(data: EncodedSplit, dataset: str, stream: str, values: np.ndarray) -> np.ndarray:
     """A data set's stretch of a stored stream, which is empty if the stream does not cover it."""
-    covered, index = store.graph.covers[stream].datasets, store.graph.datasets.index(dataset)
-    start = sum(store.sizes[other] for other in covered if other < index)
-    return values[start : start + store.sizes[index] * (index in covered)]
+    covered, index = data.graph.covers[stream].datasets, data.graph.datasets.index(dataset)
+    if index not in covered:
+        return values[:0]
+    start = sum(data.sizes[other] for other in covered if other < index)
+    return values[start : start + data.sizes[index]]
 
 
-def _encoded(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
+def _total_lengths(data: EncodedSplit, dataset: str) -> np.ndarray | None:
+    """The summed length of each row's sequences, or None if the data set has none."""
+    lengths = []
+    for stream, stored in data.stored.items():
+        if stored.is_sequence:
+            part = _dataset_part(data, dataset, stream, stored.host_lengths)
+            if len(part):
+                lengths.append(part)
+    return np.sum(lengths, 0) if lengths else None
+
+
+def _encoded(data: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     """An encoder's value for each row or, of a sequence, its length."""
-    stored = (store if stream in store.stored else EncodedSplit(store.graph, store.rows, [stream])).stored[stream]
-    return _part(store, dataset, stream, stored.host_lengths if stored.is_sequence else stored.values.cpu().numpy())
+    if stream not in data.stored:
+        data = EncodedSplit(data.graph, data.rows, [stream])
+    stored = data.stored[stream]
+    values = stored.host_lengths if stored.is_sequence else stored.values.cpu().numpy()
+    return _dataset_part(data, dataset, stream, values)
 
 
-def _column(store: EncodedSplit, dataset: str, stream: str) -> Column:
-    if not (name := column_of(stream)):
-        hint = f" Write data.{stream} for the column that it hides." if f"data.{stream}" in store.graph.covers else ""
+def _column(data: EncodedSplit, dataset: str, stream: str) -> Column:
+    name = column_of(stream)
+    if not name:
+        hint = f" Write data.{stream} for the column that it hides." if f"data.{stream}" in data.graph.covers else ""
         raise Mistake(f"needs a column of numbers, and '{stream}' is a component.{hint}")
-    if (column := Column(name, [store.rows[dataset]])).shape:
+    column = Column(name, [data.rows[dataset]])
+    if column.shape:
         raise Mistake(f"needs one value for each row, and '{name}' holds several.")
     return column
 
 
 def _numbers(column: Column) -> np.ndarray:
     values = np.concatenate([chunk.numbers() for chunk in column.chunks()])
-    if (missing := np.isnan(values)).any():
+    missing = np.isnan(values)
+    if missing.any():
         raise column.mistake(int(missing.argmax()), "decides which rows are drawn, so it cannot be missing.")
     return values
 
 
-def _weights(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
-    values = _numbers(column := _column(store, dataset, stream))
+def _weights(data: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
+    column = _column(data, dataset, stream)
+    values = _numbers(column)
     if values.min() < 0:
         raise column.mistake(int(values.argmin()), f"should hold a weight of 0 or more, and holds {values.min():g}.")
     if not values.any():
@@ -132,26 +165,35 @@ def _weights(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     return values / values.max()
 
 
-def _classes(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
+def _classes(data: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
     """Rows without a label are a class of their own."""
     if column_of(stream):
-        labels = pa.chunked_array([tidy_cells(chunk.text()) for chunk in _column(store, dataset, stream).chunks()])
-        usual: dict[str, str] = {}
-        for label in labels.unique().drop_null().to_pylist():
-            if (other := usual.setdefault(loose(label), label)) != label:
-                advice = "Name a 'labels' encoder in its place, whose 'lookalikes' says if they are one class."
-                raise Mistake(f"column '{column_of(stream)}' holds both '{other}' and '{label}'. {advice}")
-    elif (spec := store.graph.specs[stream]).shape or spec.element == "float":
-        raise Mistake(f"needs one class for each row, and '{stream}' is {spec}.")
+        labels = pa.chunked_array([tidy_cells(chunk.text()) for chunk in _column(data, dataset, stream).chunks()])
+        _refuse_lookalikes(labels, stream)
     else:
-        labels = pa.chunked_array([_encoded(store, dataset, stream)])
+        spec = data.graph.specs[stream]
+        if spec.shape or spec.element == "float":
+            raise Mistake(f"needs one class for each row, and '{stream}' is {spec}.")
+        labels = pa.chunked_array([_encoded(data, dataset, stream)])
     return np.concatenate([chunk.indices.to_numpy() for chunk in labels.dictionary_encode("encode").chunks])
 
 
-def _difficulty(store: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
-    if not (name := column_of(stream)):
-        if store.graph.specs[stream].is_sequence:
-            return _encoded(store, dataset, stream)
-    elif (column := Column(name, [store.rows[dataset]])).shape[:1] == (None,):
-        return np.concatenate([np.asarray(chunk.lengths()) for chunk in column.chunks()])
-    return _numbers(_column(store, dataset, stream))
+def _refuse_lookalikes(labels: pa.ChunkedArray, stream: str) -> None:
+    first_spelling: dict[str, str] = {}
+    for label in labels.unique().drop_null().to_pylist():
+        other = first_spelling.setdefault(loose(label), label)
+        if other != label:
+            advice = "Name a 'labels' encoder in its place, whose 'lookalikes' says if they are one class."
+            raise Mistake(f"column '{column_of(stream)}' holds both '{other}' and '{label}'. {advice}")
+
+
+def _difficulty(data: EncodedSplit, dataset: str, stream: str) -> np.ndarray:
+    """The length of a sequence, or else a column's number."""
+    name = column_of(stream)
+    if name:
+        column = Column(name, [data.rows[dataset]])
+        if column.shape and column.shape[0] is None:
+            return np.concatenate([np.asarray(chunk.lengths()) for chunk in column.chunks()])
+    elif data.graph.specs[stream].is_sequence:
+        return _encoded(data, dataset, stream)
+    return _numbers(_column(data, dataset, stream))

@@ -9,12 +9,12 @@ from types import FrameType
 
 class Signals:
     def __init__(self) -> None:
-        self.received = 0
+        self.received = 0  # the latest signal's number
         self._deferring = True
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Only the main thread can hear signals."""
+        """Installs the handlers. Python allows that only in the main thread, so elsewhere it does nothing."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -26,7 +26,7 @@ class Signals:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For work that has nothing to save."""
+        """In this block a signal raises `Stop` immediately. It is for work that has nothing to save."""
         self._deferring = False
         try:
             if self.received:
@@ -36,9 +36,9 @@ class Signals:
             self._deferring = True
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        impatient = number == self.received == signal.SIGINT
+        is_second_interrupt = number == self.received == signal.SIGINT
         self.received = number
-        if impatient or not self._deferring:
+        if is_second_interrupt or not self._deferring:
             raise Stop(number)
 
 

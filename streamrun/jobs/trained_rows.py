@@ -15,10 +15,7 @@ Entry = Sequence[Any]  # a file's fingerprint, its number of rows, and a bit for
 
 def entries_of(train: Iterable[Rows]) -> list[Entry]:
     return [
-        (fingerprint, len(marks), base64.b64encode(zlib.compress(np.packbits(marks).data, 1)).decode())
-        for rows in train
-        for fingerprint, marks in _by_file(rows)
-        if marks.any()
+        (fingerprint, len(mask), _pack(mask)) for rows in train for fingerprint, mask in _by_file(rows) if mask.any()
     ]
 
 
@@ -33,20 +30,32 @@ def seen_rows(dataset: Dataset, entries: Iterable[Entry]) -> dict[str, int]:
 
 def _seen(rows: Rows, by_fingerprint: Mapping[str, list[tuple[int, str]]]) -> int:
     count = 0
-    for fingerprint, marks in _by_file(rows):
-        numbers = np.flatnonzero(marks)
+    for fingerprint, mask in _by_file(rows):
+        numbers = np.flatnonzero(mask)
         seen = np.zeros(len(numbers), bool)
         for size, bits in by_fingerprint.get(fingerprint, ()):
-            trained = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(bits)), np.uint8))
+            trained = _unpack(bits)
             # A file that was cut into other rows, such as windows of another size, is compared by place.
-            seen |= trained[(2 * numbers + 1) * size // (2 * len(marks))] > 0
+            middles = (2 * numbers + 1) * size // (2 * len(mask))
+            seen |= trained[middles] > 0
         count += int(seen.sum())
-    return count // len(rows.source.files) or min(count, 1)  # aligned files hold each row several times
+    if not count:
+        return 0
+    return max(1, count // len(rows.source.files))  # aligned files hold each row several times
+
+
+def _pack(mask: np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(mask).data, 1)).decode()
+
+
+def _unpack(bits: str) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(bits)), np.uint8))
 
 
 def _by_file(rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
+    """Each file's fingerprint, and a mask over its rows that is true at these."""
     source = rows.source
     for fingerprint, (file, (start, stop)) in zip(source.fingerprints.values(), source.spans.items(), strict=True):
-        marks = np.zeros(stop - start, bool)
-        marks[rows.within(file)] = True
-        yield fingerprint, marks
+        mask = np.zeros(stop - start, bool)
+        mask[rows.within(file)] = True
+        yield fingerprint, mask

@@ -1,4 +1,4 @@
-"""The encoded streams of one split, from which a batch is a gather."""
+"""The encoded streams of one split. A batch is made by gathering rows from them."""
 
 import math
 from collections import Counter
@@ -44,7 +44,9 @@ class MicroBatch(NamedTuple):
 class EncodedSplit:
     def __init__(self, graph: Graph, rows: encoding.SplitRows, streams: Iterable[str]) -> None:
         """Encodes what `streams` need, and puts it on the graph's device."""
-        self.graph, self.rows, self.wanted = graph, rows, list(streams)
+        self.graph = graph
+        self.rows = rows
+        self.wanted = list(streams)
         self.sizes = [rows[name].size if name in rows else 0 for name in graph.datasets]
         self.size = sum(self.sizes)
         self.starts = np.cumsum([0, *self.sizes]).tolist()
@@ -52,18 +54,19 @@ class EncodedSplit:
         self.stored: dict[str, EncodedStream] = {}
         self.computed_once: list[str] = []  # the frozen components whose outputs are stored
         self.bucketed = False  # pads sequences to a few lengths, so that few layouts occur
-        self._sent: list[str] = []  # the streams that stay on the host
+        self._any_on_host = False  # some stream is too large for the device
         self._prefetcher: prefetch.Prefetcher | None = None
-        self._everything = frozenset(index for index, size in enumerate(self.sizes) if size)
+        self._datasets_with_rows = frozenset(index for index, size in enumerate(self.sizes) if size)
         problems = Problems()
         for node in graph.needed(self.wanted):
-            if node.role == ENCODER and (parts := encoding.covered(graph, node, rows)):
+            if node.role != ENCODER:
+                continue
+            parts = encoding.covered(graph, node, rows)
+            if parts:
                 with problems.collect():
                     require_columns(node, parts)
-                    self.add(
-                        node.name,
-                        EncodedStream(encoding.encode_split(graph, node, parts, self.notes), node.hooks.expand),
-                    )
+                    encoded = encoding.encode_split(graph, node, parts, self.notes)
+                    self.add(node.name, EncodedStream(encoded, node.hooks.expand))
         problems.raise_any()
         self._check_alignment()
 
@@ -79,11 +82,11 @@ class EncodedSplit:
 
     def keep_only(self, names: Container[str]) -> None:
         self.stored = {name: stored for name, stored in self.stored.items() if name in names}
-        self._sent = [name for name, stored in self.stored.items() if stored.on_host]
-        mapped = sum(stored.values.nbytes for stored in self.stored.values() if stored.values.is_cpu)
-        self._prefetcher = (
-            prefetch.Prefetcher(self._touch, mapped / self.size) if mapped >= prefetch.FROM_BYTES else None
-        )
+        self._any_on_host = any(stored.on_host for stored in self.stored.values())
+        host_bytes = sum(stored.values.nbytes for stored in self.stored.values() if stored.values.is_cpu)
+        self._prefetcher = None
+        if host_bytes >= prefetch.FROM_BYTES:
+            self._prefetcher = prefetch.Prefetcher(self._touch, host_bytes / self.size)
 
     def prefetch(self, positions: np.ndarray, done: int) -> None:
         """Says which rows an epoch holds, and how many of them have been fed."""
@@ -99,7 +102,9 @@ class EncodedSplit:
     def batch_of(self, dataset: int, start: int, stop: int) -> Batch:
         """A run of rows of one data set."""
         positions = np.arange(start, min(stop, self.sizes[dataset])) + self.starts[dataset]
-        return Batch(tuple(len(positions) if other == dataset else 0 for other in range(len(self.sizes))), positions)
+        counts = [0] * len(self.sizes)
+        counts[dataset] = len(positions)
+        return Batch(tuple(counts), positions)
 
     def rows_in(self, batch: Batch) -> Iterator[tuple[str, Rows]]:
         """A batch's rows in their sources, by data set, in the batch's order."""
@@ -116,22 +121,25 @@ class EncodedSplit:
             if stored.is_sequence
         ]
         layout, positions = Layout(batch.counts, tuple(times)), torch.from_numpy(batch.positions)
-        if self._sent:
+        if self._any_on_host:
             return MicroBatch(layout, [positions, *self._gather_on_host(layout, positions)])
         return MicroBatch(layout, [positions])
 
     def streams(self, micro_batch: MicroBatch) -> dict[str, Any]:
-        """The device's part. A stream with no rows in the batch is absent."""
-        layout, (positions, *sent) = micro_batch
-        streams, times = {}, iter(layout.times)
+        """The device's part of gathering a batch. A stream with no rows in the batch is absent."""
+        layout, (positions, *from_host) = micro_batch
+        streams = {}
+        times = iter(layout.times)
         for name, stored in self.stored.items():
             index = self._index(name, layout.counts, positions)
             time = next(times) if stored.is_sequence else 0
             if not index.shape[0]:
                 continue
             if stored.on_host:
-                values = sent.pop(0).clone()  # `expand` and components may work in place, and a step may be run again
-                streams[name] = stored.expanded(Padded(values, sent.pop(0)) if stored.is_sequence else values)
+                # A copy, since `expand` and components may work in place, and a step may be run again.
+                values = from_host.pop(0).clone()
+                value = Padded(values, from_host.pop(0)) if stored.is_sequence else values
+                streams[name] = stored.expanded(value)
             else:
                 streams[name] = stored.expanded(stored.gather(index, time))
         return streams
@@ -141,13 +149,15 @@ class EncodedSplit:
         tensors: list[Tensor] = []
         times = iter(layout.times)
         for name, stored in self.stored.items():
-            index, time = self._index(name, layout.counts, positions), next(times) if stored.is_sequence else 0
+            index = self._index(name, layout.counts, positions)
+            time = next(times) if stored.is_sequence else 0
             if stored.on_host and index.shape[0]:
                 value = stored.gather(index, time)
                 tensors += value if isinstance(value, Padded) else [value]
         return [tensor.pin_memory() for tensor in tensors] if self.graph.device.type == "cuda" else tensors
 
     def _touch(self, positions: np.ndarray) -> None:
+        """Reads these rows of the memory-mapped streams, so that the step finds them in memory."""
         ordered = np.sort(positions)
         counts = tuple(np.diff(np.searchsorted(ordered, self.starts)).tolist())
         for name, stored in self.stored.items():
@@ -164,7 +174,7 @@ class EncodedSplit:
     def _index(self, name: str, counts: tuple[int, ...], positions: Any) -> Any:
         """Where a batch's rows lie in a stream that may leave out some data sets."""
         datasets = self.graph.covers[name].datasets
-        if datasets >= self._everything:
+        if datasets >= self._datasets_with_rows:
             return positions
         pieces, stored_before = [], 0
         for dataset in sorted(datasets):
@@ -176,28 +186,31 @@ class EncodedSplit:
         return pieces[0] if len(pieces) == 1 else join([positions[:0], *pieces])
 
     def _check_alignment(self) -> None:
-        for node, *names in self.graph.aligned:
-            if not all(name in self.stored for name in names):
-                continue
-            for batch in self.in_order(2**20):
-                if not any(batch.counts[dataset] for dataset in node.cover.datasets):
-                    continue
-                first, second = (
-                    self.stored[n].host_lengths[self._index(n, batch.counts, batch.positions)] for n in names
-                )
-                differ = first != second
-                for mask in node.cover.masks & self.stored.keys():
-                    differ &= self.stored[mask].values.cpu().numpy()[self._index(mask, batch.counts, batch.positions)]
-                if differ.any():
-                    row = differ.argmax()
-                    _, rows = next(self.rows_in(batch))
-                    found = f"'{names[0]}' has {first[row]} items and '{names[1]}' {second[row]}"
-                    message = f"needs sequences of one length: {found}."
-                    raise Mistake(Problem(message, rows.source.place(int(rows.numbers[row])), node.key))
+        for node, first, second in self.graph.aligned:
+            if first in self.stored and second in self.stored:
+                for batch in self.in_order(2**20):
+                    if any(batch.counts[dataset] for dataset in node.cover.datasets):
+                        self._require_equal_lengths(node, first, second, batch)
+
+    def _require_equal_lengths(self, node: Node, first: str, second: str, batch: Batch) -> None:
+        def index(name: str) -> np.ndarray:
+            return self._index(name, batch.counts, batch.positions)
+
+        first_lengths = self.stored[first].host_lengths[index(first)]
+        second_lengths = self.stored[second].host_lengths[index(second)]
+        differ = first_lengths != second_lengths
+        for mask in node.cover.masks & self.stored.keys():
+            differ &= self.stored[mask].values.cpu().numpy()[index(mask)]
+        if differ.any():
+            row = differ.argmax()
+            _, rows = next(self.rows_in(batch))
+            found = f"'{first}' has {first_lengths[row]} items and '{second}' {second_lengths[row]}"
+            message = f"needs sequences of one length: {found}."
+            raise Mistake(Problem(message, rows.source.place(int(rows.numbers[row])), node.key))
 
 
 def fits(size: int, device: torch.device) -> bool:
-    """Whether so many more bytes leave half of a device's memory for the model. On a CPU, a map is as good."""
+    """Whether so many more bytes leave half of a device's memory for the model. On a CPU, everything fits."""
     if device.type != "cuda":
         return True
     free, total = torch.cuda.mem_get_info(device)

@@ -42,19 +42,19 @@ class Found(NamedTuple):
 
 
 class Batches:
-    """On `train`, the first epoch of the training plan, in training mode. On other splits, the rows in order."""
+    """On `train`, the batch sampler's first epoch, in training mode. On other splits, the rows in order."""
 
     def __init__(self, source: Config, overrides: Overrides, settings: Settings, listener: Listener) -> None:
         self.settings = settings
         self.predictor = _open(source, overrides, settings.streams, listener)
         self.setup, self.rows = self.predictor.setup, self.predictor.split_rows(settings.split)
         self.graph, self.training = self.setup.graph, self.setup.training
-        # Neither is left to the machine, since both change the bits.
+        # Neither is left to the machine, since both change how floats are rounded.
         self.training.threads = 1
         if self.training.device == "auto":
             self.setup.to(torch.device("cpu"))
         self.streams = self._streams()
-        self._number = 0
+        self._batch_number = 0
         for node in self.graph.nodes.values():
             node.adapters.append(partial(self._with_own_seed, node.name))
 
@@ -65,22 +65,22 @@ class Batches:
             self._seed("encoders")
             with self.predictor.encoded(self.rows, outputs) as data:
                 self.setup.model.train(self.settings.split == "train" and not self.settings.evaluation)
-                for number, batch in enumerate(itertools.islice(self._plan(data), self.settings.batches)):
-                    self._number = number
+                for number, batch in enumerate(itertools.islice(self._batches(data), self.settings.batches)):
+                    self._batch_number = number
                     routes = self._run(data, outputs, batch)
                     found = {name: self._found(stream, data, batch, routes) for name, stream in self.streams.items()}
                     yield {name: value for name, value in found.items() if value}
 
     def _streams(self) -> dict[str, str]:
-        """By the name that each has in the file."""
+        """The streams to record, by the name that each has in the file."""
         graph = self.graph
         columns = {name for rows in self.rows.values() for name in rows.source.table.column_names}
-        every = [stream for stream in graph.covers if column_of(stream) in columns]
+        available = [stream for stream in graph.covers if column_of(stream) in columns]
         for stream, node in graph.producers.items():
             if not column_of(stream) and node.declaration.returns is not Gathered:
-                every.append(stream)
+                available.append(stream)
         names = {}
-        for stream in every:
+        for stream in available:
             column = column_of(stream)
             names[stream] = column if column and column not in graph.wiring.nodes else stream
         for name in self.settings.streams:
@@ -88,29 +88,30 @@ class Batches:
                 raise Mistake(
                     f"'{name}' has no value for a batch of {self.settings.split}.{suggest(name, names.values())}"
                 )
-        asked = [graph.wiring.resolve(name) for name in self.settings.streams]
-        return {names[stream]: stream for stream in asked or every}
+        requested = [graph.wiring.resolve(name) for name in self.settings.streams]
+        return {names[stream]: stream for stream in requested or available}
 
-    def _plan(self, store: EncodedSplit) -> Iterator[Batch]:
+    def _batches(self, data: EncodedSplit) -> Iterator[Batch]:
         if self.settings.split != "train":
-            return store.in_order(self.training.rows_per_batch)
+            return data.in_order(self.training.rows_per_batch)
         scorers = [node.name for node in step_scorers(self.graph)]
         if self.training.similar_lengths and scorers:
             # The lengths are those of the sequences that training has, whichever are recorded.
-            store = EncodedSplit(self.graph, self.rows, scorers)
-        epoch = make_batch_sampler(self.setup, store).epoch(0)
+            data = EncodedSplit(self.graph, self.rows, scorers)
+        epoch = make_batch_sampler(self.setup, data).epoch(0)
         return (epoch[index] for index in range(len(epoch)))
 
-    def _run(self, store: EncodedSplit, outputs: list[str], batch: Batch) -> Routes:
+    def _run(self, data: EncodedSplit, outputs: list[str], batch: Batch) -> Routes:
         self._seed("encoders")
         try:
-            return forward(self.setup.model, store, batch, outputs, self.training)
+            return forward(self.setup.model, data, batch, outputs, self.training)
         except ComponentError as error:
-            raise explain(error, f"In batch {self._number}", store, [batch]) from error
+            raise explain(error, f"In batch {self._batch_number}", data, [batch]) from error
 
-    def _found(self, stream: str, store: EncodedSplit, batch: Batch, routes: Routes) -> Found | None:
-        pieces = [rows for _, rows in store.rows_in(batch)]
-        if column := column_of(stream):
+    def _found(self, stream: str, data: EncodedSplit, batch: Batch, routes: Routes) -> Found | None:
+        pieces = [rows for _, rows in data.rows_in(batch)]
+        column = column_of(stream)
+        if column:
             pieces = [rows for rows in pieces if column in rows.source.table.column_names]
             if not pieces:
                 return None
@@ -122,7 +123,7 @@ class Batches:
         return Found(parts, lambda row: _place(pieces, int(routes.chosen(node.cover).nonzero()[row]), None))
 
     def _with_own_seed(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        """So that a component's draws do not depend on which others run."""
+        """Seeds each call, so that a component's random numbers do not depend on which others run."""
 
         def seeded(*values: Any) -> Any:
             self._seed(name)
@@ -131,7 +132,7 @@ class Batches:
         return seeded
 
     def _seed(self, name: str) -> None:
-        random_state.seed_all(self.graph.device, self.setup.experiment.seed, "golden", name, self._number)
+        random_state.seed_all(self.graph.device, self.setup.experiment.seed, "golden", name, self._batch_number)
 
 
 def _open(source: Config, overrides: Overrides, streams: list[str], listener: Listener) -> Predictor:
@@ -148,12 +149,11 @@ def _open(source: Config, overrides: Overrides, streams: list[str], listener: Li
 
 
 def _cells(pieces: list[Rows], column: str) -> pa.Array:
-    """In the batch's order. Where data sets give the column different types, it is recorded as text."""
+    """A column's cells in the batch's order. Where data sets give it different types, they become text."""
     arrays = [rows.source.table.take(column, rows.numbers) for rows in pieces]
     if len({array.type for array in arrays}) > 1:
-        return pa.array(
-            [None if cell is None else str(cell) for array in arrays for cell in array.to_pylist()], pa.string()
-        )
+        cells = [cell for array in arrays for cell in array.to_pylist()]
+        return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
     return whole(pa.chunked_array(arrays))
 
 
