@@ -112,7 +112,7 @@ class BatchSampler:
         return Epoch(counts, positions)
 
     def notes(self) -> list[str]:
-        """What the log should say about the plan."""
+        """What the log should say about how batches are drawn."""
         mixing, notes = self.mixing, []
         if mixing.shares_out and len(self.names) > 1:
             quotas = ", ".join(f"{quota} of '{name}'" for name, quota in zip(self.names, mixing.quotas, strict=True))

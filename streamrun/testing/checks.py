@@ -101,9 +101,9 @@ def capture(trial: Trial) -> str | None:
 
 
 def writing(trial: Trial) -> str | None:
-    store = EncodedSplit(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
+    data = EncodedSplit(trial.graph, trial.rows, streams_for(trial.graph, trial.node, trial.rows))
     said: list[str] = []
-    file = run_exporter(trial.setup, trial.node, store, "train", trial.folder, said.append)
+    file = run_exporter(trial.setup, trial.node, data, "train", trial.folder, said.append)
     if file is None:
         return None if said else "it neither says anything nor returns a path."
     return None if file.exists() else f"it returns {file}, which it did not write."

@@ -51,9 +51,9 @@ class Trial:
         """Fresh copies, padded no further than these rows need."""
         cover = self.graph.covers[self.sources[0]] if self.node.declaration.covers_any else self.node.cover
         needed = [*self.sources, *cover.masks]
-        store = EncodedSplit(self.graph, self.rows, needed)
-        batch = next(store.in_order(store.size))
-        routes = forward(self.setup.model.eval(), store, batch, needed, self.setup.training)
+        data = EncodedSplit(self.graph, self.rows, needed)
+        batch = next(data.in_order(data.size))
+        routes = forward(self.setup.model.eval(), data, batch, needed, self.setup.training)
         return [part_of(value, rows) for value in routes.shared_rows(self.sources, cover) or ()]
 
     def call(self, *values: Value) -> Any:

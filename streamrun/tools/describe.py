@@ -19,16 +19,16 @@ _UNUSED_NAMED = 20
 _BATCH_ELEMENTS = 2**20
 
 
-def findings(graph: Graph, stores: dict[str, EncodedSplit], choosing: Sequence[str]) -> list[str]:
+def findings(graph: Graph, splits: dict[str, EncodedSplit], choosing: Sequence[str]) -> list[str]:
     """The lines of the report. `choosing` are the streams by which rows are split or drawn."""
     read_by_models = {source for node in graph.having(MODEL) for source in node.sources}
     targets = {source for node in graph.having(LOSS, METRIC) for source in node.sources} - read_by_models
     features = [
         name
-        for name in stores["train"].stored
-        if name not in targets and all(name in store.stored for store in stores.values())
+        for name in splits["train"].stored
+        if name not in targets and all(name in data.stored for data in splits.values())
     ]
-    statistics = {split: _SplitStatistics(store, features) for split, store in stores.items()}
+    statistics = {split: _SplitStatistics(data, features) for split, data in splits.items()}
     lines = list(_vocabularies(graph, statistics, targets))
     if features:
         lines += _duplicates(statistics)
@@ -38,12 +38,12 @@ def findings(graph: Graph, stores: dict[str, EncodedSplit], choosing: Sequence[s
 class _SplitStatistics:
     """Gathered in one pass over a split's encoded streams."""
 
-    def __init__(self, store: EncodedSplit, features: list[str]) -> None:
-        graph = store.graph
+    def __init__(self, data: EncodedSplit, features: list[str]) -> None:
+        graph = data.graph
         self.id_counts: dict[str, np.ndarray] = {}  # how often each id occurs, by stream
         self.row_hashes: dict[str, list[np.ndarray]] = {}  # of each row's features, by data set and batch
-        for batch in store.in_order(_batch_size(store)):
-            streams = store.streams(store.feed(batch).to(graph.device))
+        for batch in data.in_order(_batch_size(data)):
+            streams = data.streams(data.feed(batch).to(graph.device))
             hashes = np.zeros(len(batch.positions), np.uint64)
             for name, value in streams.items():
                 spec = graph.specs[name]
@@ -63,11 +63,11 @@ class _SplitStatistics:
         self.id_counts[name] = self.id_counts.get(name, 0) + np.bincount(ids[ids >= 0], minlength=size)
 
 
-def _batch_size(store: EncodedSplit) -> int:
+def _batch_size(data: EncodedSplit) -> int:
     elements_per_row = 0
-    for name, stored in store.stored.items():
+    for name, stored in data.stored.items():
         longest = stored.host_lengths.max(initial=1) if stored.is_sequence else 1
-        elements_per_row += math.prod(store.graph.specs[name].item_shape) * int(longest)
+        elements_per_row += math.prod(data.graph.specs[name].item_shape) * int(longest)
     return max(1, _BATCH_ELEMENTS // max(elements_per_row, 1))
 
 

@@ -70,22 +70,22 @@ def examine(setup: Setup, loss: Node, rows: SplitRows, count: int) -> Findings:
     graph = setup.graph
     classes = _classes(graph, loss)
     if classes:
-        store = EncodedSplit(graph, rows, [loss.name])
+        data = EncodedSplit(graph, rows, [loss.name])
         findings = Findings("-log p(label)", classes=(*classes, UNSEEN))
-        costs = _classify(setup, store, loss, findings)
+        costs = _classify(setup, data, loss, findings)
     else:
         # Any other loss has to be called on each row alone, which is slow, so a large split is sampled.
         stride = math.ceil(sum(part.size for part in rows.values()) / MOST_ROWS_ONE_BY_ONE)
         sample = {name: part.taking(slice(None, None, stride)) for name, part in rows.items()}
-        store = EncodedSplit(graph, sample, [loss.name])
+        data = EncodedSplit(graph, sample, [loss.name])
         findings = Findings(loss.name)
-        costs = _losses(setup, store, loss)
+        costs = _losses(setup, data, loss)
     scored = np.flatnonzero(~np.isnan(costs))
     findings.rows = len(scored)
     worst_first = scored[np.argsort(-costs[scored], kind="stable")[:count]]
     if len(worst_first):
         in_source_order = np.sort(worst_first)
-        cells = dict(zip(in_source_order, _cells(setup, store, loss, in_source_order, classes), strict=True))
+        cells = dict(zip(in_source_order, _cells(setup, data, loss, in_source_order, classes), strict=True))
         findings.worst = [cells[position] | {findings.measure: costs[position]} for position in worst_first]
     return findings
 
@@ -104,10 +104,10 @@ def _classes(graph: Graph, loss: Node) -> tuple[str, ...]:
     return classes if len(classes) == count else ()
 
 
-def _classify(setup: Setup, store: EncodedSplit, loss: Node, findings: Findings) -> np.ndarray:
+def _classify(setup: Setup, data: EncodedSplit, loss: Node, findings: Findings) -> np.ndarray:
     """Fills in `findings.confusion`, and returns each row's mean -log p(label), or NaN where it has no label."""
-    costs, size = np.full(store.size, np.nan), len(findings.classes)
-    for batch, routes in run_pass(setup.model, store, [*loss.sources, *loss.cover.masks], setup.training):
+    costs, size = np.full(data.size, np.nan), len(findings.classes)
+    for batch, routes in run_pass(setup.model, data, [*loss.sources, *loss.cover.masks], setup.training):
         values = routes.shared_rows(loss.sources, loss.cover)
         if not values:
             continue
@@ -128,29 +128,29 @@ def _classify(setup: Setup, store: EncodedSplit, loss: Node, findings: Findings)
     return costs
 
 
-def _losses(setup: Setup, store: EncodedSplit, loss: Node) -> np.ndarray:
+def _losses(setup: Setup, data: EncodedSplit, loss: Node) -> np.ndarray:
     """The loss of each row alone, or NaN where it has none."""
-    costs = np.full(store.size, np.nan)
-    table = StreamTable(setup.model, store, [loss.name], setup.training)
+    costs = np.full(data.size, np.nan)
+    table = StreamTable(setup.model, data, [loss.name], setup.training)
     for batch in table.batches():
         if batch.num_rows:
-            name = batch["dataset"][0].as_py() if "dataset" in table.keys else store.graph.datasets[0]
-            places = np.searchsorted(store.rows[name].numbers, batch["row"].to_numpy())
-            start = store.starts[store.graph.datasets.index(name)]
+            name = batch["dataset"][0].as_py() if "dataset" in table.keys else data.graph.datasets[0]
+            places = np.searchsorted(data.rows[name].numbers, batch["row"].to_numpy())
+            start = data.starts[data.graph.datasets.index(name)]
             costs[start + places] = batch.columns[-1].to_numpy(zero_copy_only=False)
     return costs
 
 
 def _cells(
-    setup: Setup, store: EncodedSplit, loss: Node, positions: np.ndarray, classes: tuple[str, ...]
+    setup: Setup, data: EncodedSplit, loss: Node, positions: np.ndarray, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """For these rows in source order: what the model read, the target and the prediction."""
-    graph = store.graph
+    graph = data.graph
     rows: dict[str, Rows] = {}
     for index, name in enumerate(graph.datasets):
-        own = positions[(positions >= store.starts[index]) & (positions < store.starts[index + 1])]
+        own = positions[(positions >= data.starts[index]) & (positions < data.starts[index + 1])]
         if len(own):
-            rows[name] = store.rows[name].taking(own - store.starts[index])
+            rows[name] = data.rows[name].taking(own - data.starts[index])
     encoders = [node for node in graph.needed(loss.sources) if node.role == ENCODER]
     images = [node.name for node in encoders if _is_image(graph.specs[node.name].shape)]
     # The target's columns go last, beside the prediction.

@@ -86,7 +86,7 @@ def check(base: BaseConfig, settings: Point, rank: str | None) -> CheckedTrial:
 
     weights = sum(weight.numel() for node in graph.nodes.values() for weight in node.weights)
     activations = (training.scoring_batch_size or 1) * sum(node.activations_per_row for node in graph.nodes.values())
-    data_bytes = sum(stored.values.nbytes for store in assembly.splits.values() for stored in store.stored.values())
+    data_bytes = sum(stored.values.nbytes for data in assembly.splits.values() for stored in data.stored.values())
     memory = 16 * weights + 4 * activations + data_bytes  # a float32 weight, its gradient and Adam's two moments
     row_digests = [rows.digest() for split in setup.splits for rows in setup.rows(split).values()]
     return CheckedTrial(
