@@ -166,14 +166,17 @@ class Distributed:
             is_from_backend = isinstance(error, distributed.DistError) or "gloo" in str(error).lower()
             if runs_users_code and not is_from_backend:
                 raise
-            with suppress(RuntimeError):
-                if self._store and self._store.check(["failure"]):
-                    raise RankLost(self._store.get("failure").decode()) from error
-            if time.monotonic() - started >= 0.9 * self._timeout.total_seconds():
-                raise RankLost("Another rank did not answer in time (training.rank_timeout).") from error
-            if isinstance(error, distributed.DistBackendError | torch.AcceleratorError | torch.OutOfMemoryError):
-                raise RankLost(f"The ranks could not exchange their results: {error}") from error
-            raise RankLost("Another rank died, or cannot be reached.") from error
+            raise RankLost(self._why_lost(error, waited=time.monotonic() - started)) from error
+
+    def _why_lost(self, error: RuntimeError, waited: float) -> str:
+        with suppress(RuntimeError):
+            if self._store and self._store.check(["failure"]):
+                return str(self._store.get("failure").decode())
+        if waited >= 0.9 * self._timeout.total_seconds():
+            return "Another rank did not answer in time (training.rank_timeout)."
+        if isinstance(error, distributed.DistBackendError | torch.AcceleratorError | torch.OutOfMemoryError):
+            return f"The ranks could not exchange their results: {error}"  # which may be this rank's own trouble
+        return "Another rank died, or cannot be reached."
 
 
 def launched_size() -> int:

@@ -59,7 +59,7 @@ def make_optimizer(
         raise Mistake(f"{choice.name} refuses this: {error}") from None
     if is_plain_sgd and choice.options.get("momentum"):
         # The fused kernel fails where only some weights have had a gradient. Undampened, zero is the same start.
-        for parameter in _parameters_of(optimizer):
+        for parameter in parameters_of(optimizer):
             optimizer.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
     return optimizer
 
@@ -73,7 +73,7 @@ def load_optimizer_state(optimizer: Optimizer, states: Sequence[dict[str, Any]])
     """`states` has an entry for each parameter. The groups keep their settings, which a resumed run may change."""
     by_index = {index: state for index, state in enumerate(states) if state}
     optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
-    for parameter in _parameters_of(optimizer):
+    for parameter in parameters_of(optimizer):
         if parameter.is_contiguous():
             continue
         # A checkpoint's tensors are contiguous, and fused kernels need them to lie in memory as the weight does.
@@ -83,5 +83,5 @@ def load_optimizer_state(optimizer: Optimizer, states: Sequence[dict[str, Any]])
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

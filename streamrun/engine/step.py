@@ -13,7 +13,7 @@ from streamrun.engine.device import precision
 from streamrun.engine.diagnosis import NotFinite
 from streamrun.engine.loss_weighting import LossWeighting
 from streamrun.engine.metrics import MetricAccumulator
-from streamrun.engine.optim import needs_closure
+from streamrun.engine.optim import needs_closure, parameters_of
 from streamrun.engine.schedule import Schedule
 from streamrun.engine.strategies import Strategy
 from streamrun.graph.values import Loss
@@ -39,7 +39,7 @@ class Phase:
     settings: Training
 
     def __post_init__(self) -> None:
-        self.parameters: list[Tensor] = [each for group in self.optimizer.param_groups for each in group["params"]]
+        self.parameters = parameters_of(self.optimizer)
         self._needs_closure = needs_closure(self.optimizer)
         self._autocast = precision(self.settings, self.data.graph.device)
 

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from streamrun.engine.accumulation import densify
 from streamrun.engine.distributed import Distributed
 from streamrun.graph.model import Model
 from streamrun.graph.values import Loss
@@ -50,13 +50,19 @@ class DataParallel(Strategy):
         self.loss_names, self.ranks, self.device = loss_names, ranks, device
         self.world_size = ranks.size
         self._losses = _TrainedLosses(model, loss_names, device)
+        self._ddp: DistributedDataParallel | None = None  # once the ranks have begun training
+        self._zero = torch.zeros(())  # from the last forward pass, with a gradient for the anchor
 
     def start(self) -> None:
+        # DDP cannot exchange a sparse gradient that some rank lacks.
         for module in self.model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                module.sparse = False  # DDP cannot exchange a sparse gradient that some rank lacks
+                module.sparse = False
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(lambda own: densify([own]))
         self.ranks.broadcast(self.model.parameters())
-        # Buffers stay each rank's own until a validation merges them. torch 2.13 renamed this argument.
+        # Buffers stay each rank's own until a validation merges them. Newer versions renamed this argument.
         arguments = inspect.signature(DistributedDataParallel).parameters
         sync_buffers = "forward_sync_buffers" if "forward_sync_buffers" in arguments else "broadcast_buffers"
         options: dict[str, Any] = {sync_buffers: False, "init_sync": False}
@@ -69,8 +75,10 @@ class DataParallel(Strategy):
     def forward(
         self, inputs: Mapping[str, Any], outputs: Sequence[str], counts: tuple[int, ...], is_last: bool
     ) -> dict[str, Any]:
-        with nullcontext() if is_last else self._ddp.no_sync():
-            totals, self._zero = self._ddp(inputs, outputs, counts)
+        if not is_last:  # outside DDP's own forward, a backward pass exchanges nothing
+            return super().forward(inputs, outputs, counts, is_last)
+        assert self._ddp
+        totals, self._zero = self._ddp(inputs, outputs, counts)
         streams, self._losses.streams = self._losses.streams, {}
         return streams | {name: Loss(total, streams[name].count) for name, total in totals.items()}
 

@@ -1,6 +1,5 @@
 """The training loop. Everything that a step leads to is done before a checkpoint, so resuming is only going on."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -77,9 +76,9 @@ class Trainer:
                 losses = self._take_step(batches)
                 self.emit("on_step_end")
 
-                ends_epoch, is_last = self.progress.batch == self.sampler.length, self._is_last_step()
-                if is_last or self.is_due(self.settings.log_every):
+                if self.is_due(self.settings.log_every) or self._is_last_step():
                     self.emit("on_log", self._values_of(losses))
+                ends_epoch, is_last = self.progress.batch == self.sampler.length, self._is_last_step()
                 train_metrics = self._report_training() if ends_epoch or is_last else None
                 validate_every = self.settings.validate_every
                 if is_last or (self.is_due(validate_every) if validate_every else ends_epoch):
@@ -130,7 +129,7 @@ class Trainer:
         return None
 
     def stop(self, reason: str) -> None:
-        """Ends training after this step. With several ranks, all must call it at the same step."""
+        """Ends training after this step, which is then validated and saved. Every rank must call it alike."""
         self.progress.stopped = reason
 
     def is_due(self, every: int | None) -> bool:
@@ -191,7 +190,9 @@ class Trainer:
         return losses
 
     def _is_last_step(self) -> bool:
-        return self.progress.step == self.settings.steps or self.epoch >= (self.settings.epochs or math.inf)
+        progress, settings = self.progress, self.settings
+        ends_last_epoch = progress.batch == self.sampler.length and progress.epoch + 1 == settings.epochs
+        return bool(progress.stopped) or progress.step == settings.steps or ends_last_epoch
 
     def _values_of(self, losses: dict[str, Loss]) -> dict[str, float | None]:
         self.synchronize()

@@ -14,7 +14,7 @@ from streamrun.graph import random_state
 from streamrun.graph.calling import as_streams, named_outputs
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
 from streamrun.graph.node import Call, Node
-from streamrun.graph.python_state import PythonState
+from streamrun.graph.python_state import CodeRun, PythonState
 from streamrun.graph.scalar_losses import as_sums
 from streamrun.graph.spec import Spec
 from streamrun.graph.tracing import OpTracer, WatchedTensor, is_view
@@ -41,24 +41,25 @@ def blank_rows(spec: Spec) -> Value:
 
 def dry_run(node: Node, values: Sequence[Any]) -> list[str]:
     """Fills in what a node learns from running. Returns the names of its outputs; a lone one is ""."""
-    if _changes_inputs(node, values):
+    code_run = CodeRun()
+    if code_run.watch(lambda: _changes_inputs(node, values)):
         node.adapters.append(_on_copies)
-    result, tracer = _traced(node, values)
+    result, tracer = _traced(node, values, code_run)
     node.activations_per_row = tracer.elements / ROWS
     if tracer.drops_out:
         raise Mistake("applies dropout when scoring too. Use nn.Dropout, or pass training=self.training.")
     if node.module is not None and not node.common.freeze:
         with _training(node.module):
-            _traced(node, values)
+            _traced(node, values, code_run)
 
     node.is_mean = isinstance(result, Tensor) and result.ndim == 0
     if node.is_mean:
         node.takes_scores = any(is_view(scores, _tensor_in(values[0])) for scores in tracer.scores)
         node.adapters.append(as_sums(node.adapted(node.instance), values))
-        result = _seeded(node, values)
+        result = _with_same_draws(node, values)
     wider = result
     if any(isinstance(value, Padded) for value in values):
-        wider = _seeded(node, [_padded_further(value) for value in values])
+        wider = _with_same_draws(node, [_padded_further(value) for value in values])
 
     if isinstance(result, Loss | Score | Gathered):
         node.role = LOSS if isinstance(result, Loss) else METRIC
@@ -119,11 +120,11 @@ def _training(module: nn.Module) -> Iterator[None]:
             module.get_buffer(name).copy_(saved)
 
 
-def _traced(node: Node, values: Sequence[Any]) -> tuple[Any, OpTracer]:
+def _traced(node: Node, values: Sequence[Any], code_run: CodeRun) -> tuple[Any, OpTracer]:
     """Runs the component, and notes on the node what would keep a step from being replayed."""
-    tracer, before = OpTracer(ROWS), PythonState([node.instance])
-    result = tracer.trace(lambda: _seeded(node, values))
-    after = PythonState([node.instance])
+    tracer, before = OpTracer(ROWS), PythonState([node.instance], code_run.functions)
+    result = tracer.trace(lambda: _with_same_draws(node, values))
+    after = before.again()
     node.keeps_python_state |= after.has_other_values(before)
     node.capture_blocker = node.capture_blocker or tracer.capture_blocker or after.change_since(before)
     return result, tracer
@@ -160,7 +161,7 @@ def _padding_mistake(node: Node) -> Mistake:
     )
 
 
-def _seeded(node: Node, values: Sequence[Any]) -> Any:
+def _with_same_draws(node: Node, values: Sequence[Any]) -> Any:
     with torch.random.fork_rng(devices=[]):
         return node.call(*values)
 

@@ -103,6 +103,8 @@ def _is_new(made: Tensor, args: Any) -> bool:
 def _capture_blocker(name: str, args: Any) -> str | None:
     if name in _READS_BACK | _BECOMES_PYTHON | _SHAPED_BY_VALUES | _COPIES_FROM_HOST:
         return f"calls {name.strip('_')}(), which waits for the device"
+    if name == "ctc_loss" or (name == "tensor_split" and any(isinstance(argument, Tensor) for argument in args[1:])):
+        return f"calls {name}(), which reads sizes from a tensor"
     if name in ("__getitem__", "__setitem__"):
         indices = args[1] if isinstance(args[1], tuple) else [args[1]]
         if any(isinstance(index, list) for index in indices):

@@ -175,6 +175,18 @@ def test_an_average_of_the_weights_is_a_short_callback(project, config):
     torch.testing.assert_close(callback.average({"features": features})["logits"], logits)
 
 
+class Stops(Callback):
+    def on_step_end(self, trainer):
+        if trainer.step == 3:
+            trainer.stop("enough")
+
+
+def test_a_stop_between_validations_keeps_the_weights_of_that_step(project, config):
+    outcome = train(config, (), project.path / "run", callbacks=[Stops()])
+    assert (outcome.reason, outcome.best["step"]) == ("enough", 3)
+    assert outcome.scores["test"] == streamrun.train(config, ["training.steps=3"]).metrics["test"]
+
+
 class NotesEvents(Callback):
     only_watches = True
 

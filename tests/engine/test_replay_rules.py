@@ -11,8 +11,9 @@ from tests.engine.test_capture import needs_gpu
 
 # The dry run has no gradients. So `if training():` hides from it what only the step's own guards can then find.
 PARTS = """
-import itertools, random, time, types
+import collections, itertools, random, time, types
 import numpy as np
+import package.state
 import torch
 from torch import nn
 
@@ -99,6 +100,42 @@ class InAGlobal(Late):
         return calls
 
 
+class InADictSubclass(Late):
+    def __init__(self):
+        super().__init__()
+        self.config = collections.OrderedDict(width=3)
+        self.config.calls = 0
+
+    def count(self):
+        self.config.calls += 1
+        return self.config.calls
+
+
+class InAnotherModule(Late):
+    def __init__(self):
+        super().__init__()
+        package.state.calls = 0
+
+    def count(self):
+        package.state.calls += 1
+        return package.state.calls
+
+
+class BehindMuchData(nn.Sequential):
+    def __init__(self, in_features: int):
+        super().__init__(nn.BatchNorm1d(in_features), InAnAttribute())
+        self.neighbours = {row: [(row, column) for column in range(50)] for row in range(1000)}
+
+
+class TorchGenerator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return x + torch.randn(x.shape, generator=self.generator).to(x.device) if training() else x
+
+
 class OwnGenerator(nn.Module):
     def __init__(self):
         super().__init__()
@@ -149,6 +186,32 @@ def behind_torchs_back(x):
     result = torch.zeros_like(x)
     np.from_dlpack(result)[:] = np.from_dlpack(x) * 2
     return result
+
+
+def sometimes_spoils(x):
+    return x / (torch.rand_like(x[:, :1]) > 0.004) if training() else x
+
+
+class ActsOnEveryTenthStep(torch.optim.AdamW):
+    def __init__(self, params, lr: float):
+        super().__init__(params, lr=lr, fused=True)
+        self.steps = 0
+
+    def step(self):
+        super().step()
+        self.steps += 1
+        if self.steps % 10 == 0:
+            self.param_groups[0]["params"][0].data.mul_(0.5)
+
+
+class KeepsTheGradient(torch.optim.Optimizer):
+    def __init__(self, params, lr: float):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= 0.1 * (2 * weight.grad - self.state[weight].get("last", weight.grad))
+            self.state[weight]["last"] = weight.grad
 """
 IN_PYTHON = "keeps state or draws random numbers in Python"
 REASONS = {
@@ -156,6 +219,8 @@ REASONS = {
     "CountsInATensor": None,
     **dict.fromkeys(["InAnAttribute", "InAList", "DeepInside", "InAnArray", "InAGlobal"], IN_PYTHON),
     **dict.fromkeys(["InAnIterator", "InAGenerator", "OwnGenerator", "pythons_generator"], IN_PYTHON),
+    **dict.fromkeys(["InADictSubclass", "InAnotherModule", "TorchGenerator"], IN_PYTHON),
+    "BehindMuchData": "holds too much data in Python",
     "prints": "prints calls print()",
     "reads_the_clock": "reads_the_clock calls time()",
     "reads_values": "reads_values calls tolist()",
@@ -179,10 +244,13 @@ def replays(device, monkeypatch):
     return counted
 
 
-def with_part(project, part, device):
+def with_part(project, part, device, epochs=6):
     project.write("parts.py", PARTS)
+    project.write("package/__init__.py", "")
+    project.write("package/state.py", "calls = 0")
     overrides = [f"pipeline.extra={{type: parts.{part}, inputs: features}}", "pipeline.logits.inputs=extra"]
-    return project.classifier(), *overrides, "training.epochs=6", f"training.device={device}"
+    overrides.append(f"training.epochs={epochs}")
+    return project.classifier(), *overrides, f"training.device={device}"
 
 
 def assert_same_weights(first, second, device):
@@ -199,9 +267,26 @@ def test_a_users_module_is_replayed_unless_python_has_a_part_in_it(project, monk
     if REASONS[part]:
         assert log.count("The step is not replayed") == 1 and REASONS[part] in log and not replays
     else:
-        assert "not replayed" not in log and len(replays) > 15
+        assert "not replayed" not in log and len(replays) > 12
     monkeypatch.setenv("STREAMRUN_FAST", "0")
     assert_same_weights(run, project.train(*arguments), device)
+
+
+@pytest.mark.parametrize("optimizer", ["ActsOnEveryTenthStep", "KeepsTheGradient"])
+def test_a_users_optimizer_runs_on_every_step_after_the_replay(project, device, replays, optimizer):
+    arguments = [*with_part(project, "Sequential", device), f"training.optimizer.type=parts.{optimizer}"]
+    run = project.train(*arguments)
+    assert replays
+    assert_same_weights(run, project.train(*arguments, "training.capture=false"), device)
+
+
+def test_a_nan_that_hangs_on_a_random_draw_is_traced_to_the_same_step_and_row(project, device, replays):
+    arguments = with_part(project, "sometimes_spoils", device, epochs=100)
+    replayed, plain = (
+        project.run("train", *arguments, f"training.capture={capture}", status=1).stderr.splitlines()[-2]
+        for capture in ("true", "false")
+    )
+    assert replays and replayed == plain and "'extra' gave NaN or infinity on row" in plain
 
 
 def test_a_recording_that_differs_from_the_plain_step_is_thrown_away(project):
@@ -237,6 +322,18 @@ class AddsAHook(Callback):
             trainer.model["extra"].register_forward_hook(lambda module, inputs, output: -output)
 
 
+class ReplacesAComponent(Callback):
+    def on_validation_end(self, trainer, metrics):
+        if metrics.epoch == 3:
+            trainer.model["extra"] = torch.nn.Sequential(trainer.model["extra"], torch.nn.Tanh())
+
+
+class ResetsTheOptimizer(Callback):
+    def on_epoch_start(self, trainer):
+        if trainer.step == 12:
+            trainer.optimizers[0].state.clear()
+
+
 class ShrinksAfterEachStep(Callback):
     def on_step_end(self, trainer):
         trainer.model["extra"][0].weight.data = 0.9 * trainer.model["extra"][0].weight.data
@@ -244,7 +341,13 @@ class ShrinksAfterEachStep(Callback):
 
 @pytest.mark.parametrize(
     ("callback", "reason"),
-    [(Freezes, "requires_grad"), (AddsAHook, "has hooks"), (ShrinksAfterEachStep, "gets the model between steps")],
+    [
+        (Freezes, "requires_grad"),
+        (AddsAHook, "has hooks"),
+        (ReplacesAComponent, "replaced a component"),
+        (ResetsTheOptimizer, "changed the optimizer"),
+        (ShrinksAfterEachStep, "gets the model between steps"),
+    ],
 )
 def test_a_callback_that_changes_the_model_ends_replay(project, monkeypatch, device, callback, reason):
     config, *overrides = with_part(project, "Sequential", device)

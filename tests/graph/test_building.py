@@ -169,6 +169,12 @@ def test_only_the_components_behind_a_stream_run(config):
     assert [node.name for node in graph.needed(["prediction"])] == ["features", "logits", "prediction"]
 
 
+def test_sizes_that_a_kernel_reads_from_a_tensor_keep_a_step_from_being_replayed(project, config):
+    project.write("splits.py", "def first(x):\n    return x.tensor_split(x.new_ones(1).long(), 1)[0]")
+    graph = prepare(config, inserted("{type: splits.first, inputs: features}")).graph
+    assert "tensor_split" in graph.nodes["extra"].capture_blocker
+
+
 def test_a_component_that_reads_back_from_the_device_is_found(config):
     graph = prepare(config, inserted("{type: my_parts.peeks, inputs: features}")).graph
     assert {node.name for node in graph.nodes.values() if node.capture_blocker} == {"extra"}

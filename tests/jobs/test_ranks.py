@@ -95,6 +95,36 @@ def test_each_rank_gets_one_task_alone(project, config):
     assert_alike(run, project.train(config))  # the batch norm too, which only rank 1 ran
 
 
+OWN_PARTS = """
+import torch
+
+class Hooked(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(lambda gradient: gradient * 2)
+        return y
+
+class Sparse(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(2, 2))
+
+    def forward(self, x):
+        return x + torch.nn.functional.embedding((x[:, 0] > 0).long(), self.table, sparse=True)
+"""
+
+
+def test_gradient_hooks_and_sparse_gradients_with_two_losses_and_accumulation(project, config):
+    project.write("parts.py", OWN_PARTS)
+    config, run = project.write("two.yaml", TWO_TASKS), project.path / "run"
+    overrides = ["pipeline.looked_up={type: parts.Sparse, inputs: features}", "pipeline.shared.inputs=looked_up"]
+    overrides += ["pipeline.normed={type: parts.Hooked, in_features: 4, out_features: 4, inputs: shared, only: second}"]
+    overrides += ["training.accumulate=2", "training.clip_norm=0.5", "training.batch_size={first: 11, second: 5}"]
+    on_ranks(2, config, *overrides, "--run-dir", run)
+    assert_alike(run, project.train(config, *overrides))
+
+
 def test_a_signal_to_one_rank_stops_all_and_they_go_on_exactly(project, config):
     overrides = ["pipeline.normed={type: torch.nn.BatchNorm1d, inputs: trap}", "pipeline.logits.inputs=normed"]
     run, unbroken = project.path / "run", project.path / "unbroken"

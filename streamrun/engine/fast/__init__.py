@@ -1,6 +1,6 @@
 """Speed, applied from outside. All use of torch's private parts lies in this package.
 
-Training gives the same results without it, and `STREAMRUN_FAST=0` switches it off.
+Training gives the same results without it, up to rounding, and `STREAMRUN_FAST=0` switches it off.
 """
 
 import os

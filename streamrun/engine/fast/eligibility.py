@@ -14,6 +14,7 @@ from streamrun.engine.optim import needs_closure
 from streamrun.engine.trainer import Trainer
 from streamrun.graph.declaration import ENCODER
 from streamrun.graph.node import Node
+from streamrun.graph.python_state import CodeRun
 
 Result = TypeVar("Result")
 
@@ -86,21 +87,15 @@ def _has_hooks(module: nn.Module) -> bool:
     return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters(recurse=False))
 
 
-def watch_calls(function: Callable[[], Result]) -> tuple[Result, str | None]:
+def watch_calls(code_run: CodeRun, step: Callable[[], Result]) -> tuple[Result, str | None]:
     """Runs a step. Also returns the first thing that it did besides computing, such as printing or reading a clock."""
-    if sys.getprofile():  # Python has room for one profiler, and cannot put every kind back
-        return function(), "a profiler is running"
-    found: list[str] = []
+    found = ["a profiler is running"] if sys.getprofile() else []
 
-    def note(frame: FrameType, event: str, called: Any) -> None:
-        if event == "c_call" and not found and _has_effect(called):
+    def note(frame: FrameType, called: Any) -> None:
+        if not found and _has_effect(called):
             found.append(f"{frame.f_code.co_qualname} calls {called.__name__}()")
 
-    sys.setprofile(note)
-    try:
-        result = function()
-    finally:
-        sys.setprofile(None)
+    result = code_run.watch(step, note)
     return result, found[0] if found else None
 
 

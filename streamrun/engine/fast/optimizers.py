@@ -13,6 +13,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from streamrun.engine.callbacks import Callback
 from streamrun.engine.trainer import Trainer
 
+_FUSED = (Adam, AdamW, SGD)
 _GUARDED_METHODS = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
 _FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
 
@@ -20,7 +21,7 @@ _FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a deno
 @functools.cache
 def without_compiler(chosen: type) -> type:
     """An optimizer's methods import torch's compiler, which takes a second, only to tell it to keep out."""
-    if chosen not in (Adam, AdamW, SGD):
+    if chosen not in _FUSED:
         return chosen
     methods = {name: inspect.unwrap(getattr(chosen, name)) for name in _GUARDED_METHODS}
     methods["step"] = torch.no_grad()(inspect.unwrap(chosen.step))
@@ -53,12 +54,15 @@ class FusedUpdate:
 
     @staticmethod
     def suits(optimizer: Optimizer) -> bool:
-        return isinstance(optimizer, Adam | AdamW | SGD) and all(group["fused"] for group in optimizer.param_groups)
+        """Not a user's subclass, whose `step` may do more in Python."""
+        own_class, base = type(optimizer), type(optimizer).__bases__[0]
+        is_torchs = own_class in _FUSED or (base in _FUSED and own_class is without_compiler(base))
+        return is_torchs and all(group["fused"] for group in optimizer.param_groups)
 
     def follow_groups(self) -> bool:
         """Copies new rates into the tensors. Returns whether any other setting has changed, as a schedule may do."""
         has_other_settings = False
-        for group, seen, rate in zip(self.optimizer.param_groups, self._groups_seen, self._rates, strict=True):
+        for group, seen, rate in zip(self.optimizer.param_groups, self._groups_seen, self._rates, strict=False):
             if group["lr"] != seen.get("lr"):
                 rate.fill_(group["lr"])
                 seen["lr"] = group["lr"]
@@ -72,7 +76,7 @@ class FusedUpdate:
         """Within the block, `optimizer.step()` reads the rates and the flag."""
         groups = self.optimizer.param_groups
         before = [dict(group) for group in groups]
-        for group, rate in zip(groups, self._rates, strict=True):
+        for group, rate in zip(groups, self._rates, strict=False):
             group["lr"] = rate
             if "capturable" in group and rate.is_cuda:  # a fused kernel always is, and torch warns if it is idly set
                 group["capturable"] = torch.cuda.is_current_stream_capturing()

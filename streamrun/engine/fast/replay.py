@@ -1,9 +1,9 @@
 """Records the training step once for each batch layout, and replays it: as a CUDA graph, or from a tape on a CPU."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,16 @@ from streamrun.engine.fast import eligibility, proof, tape
 from streamrun.engine.fast.cuda_graph import CudaRecorder
 from streamrun.engine.fast.eligibility import NotReplayable
 from streamrun.engine.fast.finite import NotFiniteFlag
+from streamrun.engine.fast.guard import Guard
 from streamrun.engine.fast.optimizers import FusedUpdate
 from streamrun.engine.metrics import Metrics
 from streamrun.engine.trainer import Trainer
-from streamrun.graph.python_state import PythonState
+from streamrun.graph import random_state
 from streamrun.graph.values import Loss
 from streamrun.loader.batch_sampler import Batch
 from streamrun.loader.encoded_split import Layout, MicroBatch
 
-WARM_UPS = 2  # the steps that a layout first takes unrecorded. They are real steps, so nothing is trained twice.
+_MOST_UNCHECKED = 1000  # steps, however rarely the run logs
 
 Losses = dict[str, Loss]
 Key = tuple[Layout, ...]  # of the micro-batches of a step
@@ -35,7 +36,8 @@ class Replay(Callback):
 
     def on_train_start(self, trainer: Trainer) -> None:
         on_gpu = trainer.graph.device.type == "cuda"
-        if not trainer.settings.capture or not (on_gpu or tape.is_worthwhile(trainer)):
+        is_worthwhile = on_gpu or (trainer.ranks.size == 1 and tape.is_worthwhile(trainer))
+        if not (trainer.settings.capture and is_worthwhile):
             return
         if blocker := eligibility.known_blocker(trainer) or eligibility.callback_blocker(trainer):
             trainer.say(f"The step is not replayed: {blocker}.")
@@ -66,43 +68,53 @@ class _Recording(NamedTuple):
     gradients: list[Tensor | None]
 
 
+class _Unchecked(NamedTuple):
+    """What it takes to run a step again."""
+
+    step: int
+    batches: Sequence[Batch]
+    random_state: Tensor
+
+
 class ReplayedStep:
     """Stands in for the plain step. The losses that it returns are good until its next call."""
 
     def __init__(self, trainer: Trainer, recorder: CudaRecorder | tape.TapeRecorder) -> None:
-        self.trainer, self.recorder = trainer, recorder
+        self.trainer, self.recorder, self.guard = trainer, recorder, Guard(trainer)
         self.plain_step, (self.phase,) = trainer.train_step, trainer.phases
         self.device = trainer.graph.device
         self.model_was_handed_out = False  # then Python has had a chance to change it
 
         self._recordings: dict[Key, _Recording] = {}
-        self._times_seen: Counter[Key] = Counter()
-        self._earlier_inputs: dict[Key, list[MicroBatch]] = {}
         self._last_replayed: _Recording | None = None
-        self._python_state: PythonState | None = None
-        self._has_given_up = False
+        self._met: set[Key] = set()
+        self._ready: dict[Key, list[MicroBatch]] = {}  # the layouts that have warmed up, each with its last batch
+        self._is_full = self._has_given_up = False
 
         # Nothing is read back after a step. A bad one, and all after it, are skipped and counted.
         self._not_finite = NotFiniteFlag(self.device, {torch.float32, *(each.dtype for each in self.phase.parameters)})
         self._skipped = torch.zeros((), device=self.device)
-        self._unchecked: list[tuple[int, Sequence[Batch]]] = []
+        self._unchecked: list[_Unchecked] = []
+        self._generator = random_state.torch_generators(self.device)[self.device.type]
+
         is_fused = FusedUpdate.suits(self.phase.optimizer)
         self._fused = FusedUpdate(self.phase.optimizer, self._not_finite.flag) if is_fused else None
         self._records_update = is_fused
 
     def __call__(self, batches: Sequence[Batch]) -> Losses:
+        if self.model_was_handed_out:
+            self.model_was_handed_out = False
+            self._ask_guard()
         if self._fused and self._fused.follow_groups() and self._records_update:
             self._records_update = False  # a recording would keep the old settings
             self._recordings.clear()
-        if self.model_was_handed_out:
-            self.model_was_handed_out = False
-            self._give_up_on_changes()
-        if self._has_given_up:
+        if self._has_given_up or len(self._unchecked) == _MOST_UNCHECKED:
             self.synchronize()
+        if self._has_given_up:
             with self._reading_tensors():  # as before, since a rate in a tensor is rounded otherwise on a GPU
                 return self.plain_step(batches)
 
-        self._unchecked.append((self.trainer.step + 1, batches))
+        self._unchecked.append(_Unchecked(self.trainer.step + 1, batches, self._generator.get_state()))
         micro_batches = [self.phase.data.feed(batch) for batch in batches]
         key = tuple([micro_batch.layout for micro_batch in micro_batches])
         recording = self._recordings.get(key)
@@ -117,12 +129,13 @@ class ReplayedStep:
         skipped = int(self._skipped) if unchecked else 0
         if not skipped:
             return
-        step, batches = unchecked[-skipped]
+        bad = unchecked[-skipped]
+        self._generator.set_state(bad.random_state)
         try:
-            self.plain_step(batches)
+            self.plain_step(bad.batches)
             raise FloatingPointError("a loss or gradient was NaN or infinite, and was not when run again")
         except Exception as error:
-            raise explain_step(error, step, self.phase.data, batches, self.trainer.ranks) from error
+            raise explain_step(error, bad.step, self.phase.data, bad.batches, self.trainer.ranks) from error
 
     def _step(self, inputs: list[MicroBatch]) -> Losses:
         """What is recorded."""
@@ -136,6 +149,9 @@ class ReplayedStep:
     def _update(self) -> None:
         if not self._fused:
             self.synchronize()  # this optimizer cannot be told to skip a step
+            for parameter in self.phase.parameters:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()  # it may keep this one, and a replay overwrites the other
         with self._reading_tensors():
             self.phase.update()
 
@@ -151,59 +167,53 @@ class ReplayedStep:
         except Exception:
             self._step(recording.inputs)  # fails too, and within a component that the message can name
             raise
-        # An update outside the recording may have put other tensors there.
-        if recording is not self._last_replayed or not self._records_update:
+        if recording is not self._last_replayed or not self._records_update:  # `.grad` holds other tensors
             for parameter, gradient in zip(self.phase.parameters, recording.gradients, strict=True):
                 parameter.grad = gradient
             self._last_replayed = recording
         return recording.losses
 
     def _run_and_record(self, key: Key, micro_batches: list[MicroBatch]) -> Losses:
+        """A layout first warms up on two or three steps. They are real steps, so nothing is trained twice."""
         inputs = [micro_batch.to(self.device, copy=True) for micro_batch in micro_batches]
-        self._last_replayed = None
-        self._times_seen[key] += 1
-        if len(self._recordings) >= self.recorder.most_recordings:
-            return self._step(inputs)
-        if self._times_seen[key] > WARM_UPS and key in self._earlier_inputs:
+        step = partial(self._step, inputs)
+        if self._is_full:
+            losses = step()
+        elif key in self._ready:
             losses = self._record_and_prove(key, inputs)
+        elif key in self._met:
+            losses = self.recorder.warm_up(partial(self.guard.watch, step))
+            if not self.guard.has_met_new_code:
+                self._ready[key] = inputs
         else:
-            losses = self._warm_up(inputs, is_watched=self._times_seen[key] >= WARM_UPS)
-            self._earlier_inputs[key] = inputs
-        self._give_up_on_changes()
-        return losses
-
-    def _warm_up(self, inputs: list[MicroBatch], is_watched: bool) -> Losses:
-        """A layout's first step is not watched, since it may import or compile something."""
-
-        def step() -> Losses:
-            if not is_watched:
-                return self._step(inputs)
-            losses, blocker = eligibility.watch_calls(lambda: self._step(inputs))
-            if blocker:
-                self._give_up(blocker)
-            return losses
-
-        losses: Losses = self.recorder.warm_up(step)
+            losses = self.recorder.warm_up(step)  # not watched, since it may import or compile something
+            self._met.add(key)
+        self._last_replayed = None
+        if not self._is_full:
+            self._ask_guard()
         return losses
 
     def _record_and_prove(self, key: Key, inputs: list[MicroBatch]) -> Losses:
         """Records on the last batch of this layout, and replays on the new one. Only the plain step's work is kept."""
-        slots, changeable = self._earlier_inputs.pop(key), self._changeable_tensors()
-        if not self.recorder.has_room_for(3 * proof.size_in_bytes(changeable)):
-            self._give_up("a recording would not fit in memory beside it")
+        slots, changeable = self._ready.pop(key), self._changeable_tensors()
+        has_room = self.recorder.has_room_for(3 * proof.size_in_bytes(changeable))
+        if not has_room or len(self._recordings) == self.recorder.most_recordings:
+            self._is_full = True
+            if not self._recordings:
+                self._give_up("a recording would not fit in memory beside it")
             return self._step(inputs)
+
         snapshot = proof.Snapshot(self.phase, changeable)
         try:
-            replay, recorded_losses = self.recorder.record(lambda: self._step(slots))
+            replay, recorded_losses = self.recorder.record(partial(self._step, slots))
             recording = _Recording(replay, slots, recorded_losses, [each.grad for each in self.phase.parameters])
-            replayed = snapshot.outcome_of(lambda: self._replay(recording, inputs))
+            replayed = snapshot.outcome_of(partial(self._replay, recording, inputs))
         except Exception as error:  # if the step itself is at fault, the plain one will show it
-            self._give_up(str(error) if isinstance(error, NotReplayable) else f"recording it failed ({error})")
+            self._give_up(str(error) if isinstance(error, NotReplayable) else f"replaying it failed ({error})")
             snapshot.restore()
             return self._step(inputs)
 
         snapshot.restore()
-        self._last_replayed = None
         losses = self._step(inputs)
         if differing := snapshot.difference(replayed, losses):
             self._give_up(f"a replay gave other {differing} than the plain step")
@@ -212,35 +222,21 @@ class ReplayedStep:
         return losses
 
     def _changeable_tensors(self) -> proof.Groups:
-        assert self._python_state
         trained = set(self.phase.parameters)
-        others = [tensor for tensor in self._python_state.tensors if tensor not in trained]
-        states = [value for state in self.phase.optimizer.state.values() for value in state.values()]
         return {
             "weights": self.phase.parameters,
-            "buffers": [tensor for tensor in others if tensor.layout == torch.strided],
-            "optimizer states": [value for value in states if isinstance(value, Tensor) and self._records_update],
+            "buffers": [tensor for tensor in self.guard.kept_tensors() if tensor not in trained],
+            "optimizer states": self.guard.optimizer_tensors() if self._records_update else [],
             "metrics": [running for sums in self.phase.metrics.sums.values() for running in sums],
             "checks": [self._not_finite.flag, self._skipped],
         }
 
-    def _give_up_on_changes(self) -> None:
-        """The first step may still settle things, such as caches. After it, Python must change nothing."""
-        if self._has_given_up:
-            return
-        model, earlier = self.trainer.model, self._python_state
-        components: list[Any] = [model[name] for name in model]
-        self._python_state = PythonState(components + [n.instance for n in eligibility.nodes_of_step(self.trainer)])
-        if blocker := eligibility.hook_blocker(self.trainer):
-            self._give_up(blocker)
-        elif earlier and (change := self._python_state.change_since(earlier)):
-            self._give_up(f"a component or a callback {change}")
-        elif self.phase.metrics.gathered:
-            self._give_up(f"'{next(iter(self.phase.metrics.gathered))}' gathers its items in Python")
+    def _ask_guard(self) -> None:
+        if not self._has_given_up and (objection := self.guard.objection()):
+            self._give_up(objection)
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
         self._recordings.clear()
-        self._earlier_inputs.clear()
-        self._last_replayed = self._python_state = None
+        self._ready.clear()
         self.trainer.say(f"The step is not replayed: {reason}.")

@@ -29,9 +29,9 @@ _QUICKER |= {op.default for op in (_aten.mm, _aten.addmm, _aten.index_select, _a
 
 
 def is_worthwhile(trainer: Trainer) -> bool:
-    """For a small model in one process. Sequences have too many layouts."""
+    """For a small model. Sequences have too many layouts."""
     nodes = [node for node in nodes_of_step(trainer) if node.role != ENCODER]
-    if trainer.ranks.size > 1 or any(trainer.graph.specs[s].is_sequence for node in nodes for s in node.sources):
+    if any(trainer.graph.specs[s].is_sequence for node in nodes for s in node.sources):
         return False
     rows = trainer.settings.rows_per_batch * trainer.settings.accumulate
     return work(nodes, max(32, rows)) <= MOST_WORK  # gradients take their room however few rows there are
