@@ -3,9 +3,7 @@
 That spares a small model its Python, autograd, views and allocations, which are half of its step.
 """
 
-import functools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from streamrun.engine.device import work
 from streamrun.engine.fast.eligibility import NotReplayable, nodes_of_step
+from streamrun.engine.fast.kernel_calls import call_into, copying_into, in_place_call, tensors_in
 from streamrun.engine.trainer import Trainer
 from streamrun.graph.declaration import ENCODER
 
@@ -23,9 +22,6 @@ _aten = torch.ops.aten
 _UNSET = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _THROUGH_PYTHON = {_aten.lift_fresh, _aten.lift_fresh_copy, _aten.resize_, _aten.resize_as_, _aten.set_}
 _BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# torch's functions of these names take the same arguments, and a microsecond or two less to call.
-_QUICKER = {_aten.sum.dim_IntList, _aten.div.Tensor, _aten.mul.Tensor}
-_QUICKER |= {op.default for op in (_aten.mm, _aten.addmm, _aten.index_select, _aten.clamp, _aten._log_softmax)}
 
 
 def is_worthwhile(trainer: Trainer) -> bool:
@@ -79,7 +75,7 @@ class Tape(TorchDispatchMode):
                 call()
 
     def _add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        given, made = [*_tensors([args, [*kwargs.values()]])], [*_tensors(result)]
+        given, made = [*tensors_in([args, [*kwargs.values()]])], [*tensors_in(result)]
         is_by_values = _BY_VALUES.intersection(op.tags) and not _indexes_by_position(op, given)
         if is_by_values or op.overloadpacket in _THROUGH_PYTHON:
             self.blocker = f"values or shapes pass through Python, in {op}"
@@ -95,51 +91,10 @@ class Tape(TorchDispatchMode):
         args, kwargs, result = _aliases(args), {key: _aliases(own) for key, own in kwargs.items()}, _aliases(result)
         makes_nothing_new = _all_within(made, given)
         if op._schema.is_mutable or not made:
-            call = partial(op, *args, **kwargs)
-            self.calls.append(call if makes_nothing_new else partial(_copying, call, [*_tensors(result)]))
+            call = in_place_call(op, args, kwargs)
+            self.calls.append(call if makes_nothing_new else copying_into(result, call))
         elif not makes_nothing_new:  # a view follows its base
-            self.calls.append(_into(result, op, args, kwargs))
-
-
-def _into(result: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
-    """The call, made to leave its results where it first did."""
-    if op in (_aten._to_copy.default, _aten.clone.default):
-        return partial(result.copy_, args[0])
-    if op is _aten.relu.default:
-        return partial(torch.clamp_min, args[0], 0, out=result)
-    if op in _QUICKER:
-        return partial(getattr(torch, op.overloadpacket.__name__), *args, **kwargs, out=result)
-    slots = result if isinstance(result, tuple) else (result,)
-    if all(isinstance(slot, Tensor) for slot in slots) and (variant := _out_variant(op)):
-        twin, out_names = variant
-        return partial(twin, *args, **kwargs, **dict(zip(out_names, slots, strict=True)))
-    return partial(_copying, partial(op, *args, **kwargs), [*_tensors(result)])
-
-
-@functools.cache
-def _out_variant(op: Any) -> tuple[Any, list[str]] | None:
-    """The kernel's twin that writes straight into given tensors, and the names of those arguments."""
-    signature = [(argument.name, argument.type) for argument in op._schema.arguments]
-    for twin in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
-        outs = [argument.name for argument in twin._schema.arguments if argument.is_out]
-        ins = [(argument.name, argument.type) for argument in twin._schema.arguments if not argument.is_out]
-        if outs and ins == signature and torch.Tag.generated not in twin.tags:
-            return twin, outs
-    return None
-
-
-def _copying(call: Callable[[], Any], slots: list[Tensor]) -> None:
-    found = call()
-    for slot, value in zip(slots, (found,) if isinstance(found, Tensor) else _tensors(found), strict=True):
-        slot.copy_(value)
-
-
-def _tensors(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, list | tuple):
-        for branch in tree:
-            yield from _tensors(branch)
+            self.calls.append(call_into(result, op, args, kwargs))
 
 
 def _aliases(tree: Any) -> Any:
