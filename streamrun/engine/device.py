@@ -44,7 +44,8 @@ def choose_scoring_batch_size(graph: Graph, training: Training) -> int:
     activations_per_row += sum(spec.width for spec in graph.specs.values())
     if any(spec.is_sequence for spec in graph.specs.values()):
         return 4 * training.rows_per_batch  # a few rows tell little about how long the others are
-    return max(training.rows_per_batch, min(8192, int(SCORING_ELEMENTS[graph.device.type] / activations_per_row)))
+    rows = min(8192, int(SCORING_ELEMENTS[graph.device.type] / activations_per_row))
+    return max(training.rows_per_batch, rows - rows % 32)  # matrix kernels are up to a fifth slower on odd sizes
 
 
 def precision(training: Training, device: torch.device) -> AbstractContextManager[Any]:

@@ -1,6 +1,6 @@
 """One training step: for each phase, forward, backward, clip and update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +40,7 @@ class Phase:
 
     def __post_init__(self) -> None:
         self.parameters = parameters_of(self.optimizer)
+        self.all_finite: Callable[[list[Tensor]], bool] = _all_finite  # `engine.fast` has a quicker one
         self._needs_closure = needs_closure(self.optimizer)
         self._autocast = precision(self.settings, self.data.graph.device)
 
@@ -108,8 +109,7 @@ class Phase:
 
     def _require_finite(self, output: StepOutput, last: MicroBatch) -> None:
         tensors = [*self.gradients(), *(loss.total for loss in output.losses.values())]
-        # A sum is NaN or infinite if any of its terms is, and is the quickest way to look at them all.
-        if tensors and not torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).isfinite().all():
+        if tensors and not self.all_finite(tensors):
             raise NotFinite(self.data.graph.routes(output.streams, last.layout.counts), list(output.losses))
 
 
@@ -136,6 +136,11 @@ class PlainStep:
 
     def synchronize(self) -> None:
         """Each step has been checked as it ran."""
+
+
+def _all_finite(tensors: list[Tensor]) -> bool:
+    """A sum is NaN or infinite if any of its terms is, and is quicker than a look at each."""
+    return bool(torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors]).isfinite().all())
 
 
 def _add_losses(sums: dict[str, Loss], losses: dict[str, Loss]) -> None:

@@ -33,10 +33,11 @@ def optimizer_class(chosen: type) -> type:
 def callbacks() -> list[Callback]:
     if not is_on():
         return []
+    from streamrun.engine.fast.finite import QuickFiniteCheck
     from streamrun.engine.fast.optimizers import ClearFadedMomentum
     from streamrun.engine.fast.replay import Replay
 
-    return [Replay(), ClearFadedMomentum()]
+    return [QuickFiniteCheck(), Replay(), ClearFadedMomentum()]
 
 
 def why_not_replayed(trainer: Trainer) -> str | None:

@@ -1,9 +1,25 @@
 """Finds NaN and infinity without reading anything back from the device."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
+from streamrun.engine.callbacks import Callback
+from streamrun.engine.step import Phase
+from streamrun.engine.trainer import Trainer
+
 _SUMMED_FROM = 2**15  # on a CPU, a large tensor's sum shows it too, in a quarter of the time
+
+
+class QuickFiniteCheck(Callback):
+    """Lets the plain step look at all its gradients in one call."""
+
+    only_watches = True
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        for phase in trainer.phases:
+            phase.all_finite = NotFiniteFlag.for_phase(phase).all_finite
 
 
 class NotFiniteFlag:
@@ -12,6 +28,14 @@ class NotFiniteFlag:
         self.flag = torch.zeros((), device=device)  # 1 from the first bad tensor on
         self._one = torch.ones((), device=device)
         self._has_kernel = all(map(self._kernel_works, dtypes))
+
+    @classmethod
+    def for_phase(cls, phase: Phase) -> Self:
+        return cls(phase.data.graph.device, {torch.float32, *(parameter.dtype for parameter in phase.parameters)})
+
+    def all_finite(self, tensors: list[Tensor]) -> bool:
+        self.check(tensors)
+        return not self.flag
 
     def check(self, tensors: list[Tensor]) -> None:
         if not tensors:

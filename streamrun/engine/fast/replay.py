@@ -58,7 +58,7 @@ class Replay(Callback):
 
     def _note_access(self, trainer: Trainer) -> None:
         if isinstance(trainer.train_step, ReplayedStep):
-            trainer.train_step.model_was_handed_out = True
+            trainer.train_step.python_has_run = True
 
 
 class _Recording(NamedTuple):
@@ -83,7 +83,7 @@ class ReplayedStep:
         self.trainer, self.recorder, self.guard = trainer, recorder, Guard(trainer)
         self.plain_step, (self.phase,) = trainer.train_step, trainer.phases
         self.device = trainer.graph.device
-        self.model_was_handed_out = False  # then Python has had a chance to change it
+        self.python_has_run = False  # on the model, since the guard last looked at it
 
         self._recordings: dict[Key, _Recording] = {}
         self._last_replayed: _Recording | None = None
@@ -92,7 +92,7 @@ class ReplayedStep:
         self._is_full = self._has_given_up = False
 
         # Nothing is read back after a step. A bad one, and all after it, are skipped and counted.
-        self._not_finite = NotFiniteFlag(self.device, {torch.float32, *(each.dtype for each in self.phase.parameters)})
+        self._not_finite = NotFiniteFlag.for_phase(self.phase)
         self._skipped = torch.zeros((), device=self.device)
         self._unchecked: list[_Unchecked] = []
         self._generator = random_state.torch_generators(self.device)[self.device.type]
@@ -102,9 +102,10 @@ class ReplayedStep:
         self._records_update = is_fused
 
     def __call__(self, batches: Sequence[Batch]) -> Losses:
-        if self.model_was_handed_out:
-            self.model_was_handed_out = False
-            self._ask_guard()
+        if self.python_has_run and not self._has_given_up:
+            self.python_has_run = False
+            if objection := self.guard.objection():
+                self._give_up(objection)
         if self._fused and self._fused.follow_groups() and self._records_update:
             self._records_update = False  # a recording would keep the old settings
             self._recordings.clear()
@@ -189,8 +190,7 @@ class ReplayedStep:
             losses = self.recorder.warm_up(step)  # not watched, since it may import or compile something
             self._met.add(key)
         self._last_replayed = None
-        if not self._is_full:
-            self._ask_guard()
+        self.python_has_run = not self._is_full
         return losses
 
     def _record_and_prove(self, key: Key, inputs: list[MicroBatch]) -> Losses:
@@ -230,10 +230,6 @@ class ReplayedStep:
             "metrics": [running for sums in self.phase.metrics.sums.values() for running in sums],
             "checks": [self._not_finite.flag, self._skipped],
         }
-
-    def _ask_guard(self) -> None:
-        if not self._has_given_up and (objection := self.guard.objection()):
-            self._give_up(objection)
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
