@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -215,6 +216,17 @@ def test_files_that_change_during_a_sweep_give_no_other_experiment(project):
     troubled(project)
     _, rows = sweep(project, "pipeline.trouble.kind=edit,append,none", "--jobs", 1, status=1)
     assert rows[0]["test.loss"] == rows[1]["test.loss"] != "" and "table.csv has changed" in rows[2]["reason"]
+
+
+def test_a_sweep_goes_on_where_only_streamruns_own_choices_differ(project, monkeypatch):
+    config = project.classifier()
+    sweep(project, "--seeds", 2)
+    shutil.rmtree("sweep/002")
+    monkeypatch.setattr("streamrun.jobs.build.choose_scoring_batch_size", lambda graph, training: 7)
+    project.write(config.name, config.read_text().replace("epochs: 2", "epochs: 3"))
+    assert "has changed" in project.refused("sweep", "--resume", "sweep")
+    project.classifier()
+    assert "1 of them finished already" in project.run("sweep", "--resume", "sweep").stderr
 
 
 def test_a_sweep_is_continued_only_as_it_began(project):

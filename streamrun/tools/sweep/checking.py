@@ -18,6 +18,8 @@ from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
 from streamrun.jobs.assemble import assemble
 from streamrun.jobs.build import TrainingSetup, prepare
+from streamrun.jobs.resume import Saved, adopt_choices, require_continuable
+from streamrun.rundir.directory import RunDirectory
 from streamrun.tools.sweep.space import Point, as_words, spelled
 from streamrun.tools.sweep.workers import Needs
 
@@ -102,6 +104,18 @@ def _definition(graph: Graph, scorer: Node) -> list[Any]:
     """A score's settings and those of its target's encoder: with a smaller vocabulary, any model seems better."""
     producers = (graph.producers[stream] for stream in scorer.sources)
     return [scorer.saved(), *(original(graph, node).saved() for node in producers if node.role == ENCODER)]
+
+
+def is_same_experiment(base: BaseConfig, settings: Point, directory: RunDirectory) -> bool:
+    """Whether a trial's run was trained with these settings and this data."""
+    setup, saved = base.prepare(settings | {"training.device": "cpu"}), Saved(directory.read_record())
+    setup.training.device = base.experiment(settings).training.device
+    adopt_choices(setup, saved)
+    try:
+        require_continuable(setup, saved, directory, may_change=False)
+    except Mistake:
+        return False
+    return True
 
 
 def common_monitor(checked: list[CheckedTrial], rank: str | None) -> Monitor | None:

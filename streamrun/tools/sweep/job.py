@@ -16,7 +16,14 @@ from streamrun.jobs.warm_start_seed import source_run_seed
 from streamrun.rundir.directory import RunDirectory
 from streamrun.rundir.summary import Summary, write_rows
 from streamrun.tools.sweep import workers
-from streamrun.tools.sweep.checking import BaseConfig, CheckedTrial, check, common_monitor, merge_problems
+from streamrun.tools.sweep.checking import (
+    BaseConfig,
+    CheckedTrial,
+    check,
+    common_monitor,
+    is_same_experiment,
+    merge_problems,
+)
 from streamrun.tools.sweep.ledger import FILE, Ledger, Request
 from streamrun.tools.sweep.results import Group, Trial, ranked, summary_rows
 from streamrun.tools.sweep.search import Search
@@ -66,7 +73,7 @@ class Sweep:
         if self.goal is None and (request.search or request.rank):
             raise Mistake("trials are ranked on validation, and there is no such split. Add one, or give --folds K.")
         digest = cache.key_of([trial.digest for trial in self.checked])
-        if earlier and earlier.digest != digest:
+        if folder and earlier and earlier.digest != digest and not self._has_same_trials(folder):
             config = shown(Path(request.config))
             raise Mistake(f"{config} or its data has changed since this sweep began. Undo that, or start a new one.")
         self.ledger.request, self.ledger.digest = request, digest
@@ -162,6 +169,18 @@ class Sweep:
         if found:
             raise merge_problems(found, len(trials))
         return checked
+
+    def _has_same_trials(self, folder: Path) -> bool:
+        """Whether each trial that has started would be set up as it was.
+
+        The digest also covers what streamrun chooses itself, such as threads, and another release may choose otherwise.
+        """
+        all_settings = (self.fixed | point | repeat for point in self.ledger.points for repeat in self.repeats)
+        for number, settings in enumerate(all_settings, 1):
+            directory = RunDirectory(folder / f"{number:03}")
+            if directory.record.exists() and not is_same_experiment(self.base, settings, directory):
+                return False
+        return True
 
     def _propose(self, groups: list[Group]) -> Point | None:
         """Asks the search for another point, and enters it in the ledger. None when the search is over."""
