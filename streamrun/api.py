@@ -37,7 +37,8 @@ class Run:
     def __init__(self, path: Pathlike, overrides: Overrides = ()) -> None:
         self._directory, self._overrides = RunDirectory.open(Path(path)), _listed(overrides)
         self._model: Model | None = None
-        self._predictors: dict[tuple[str, ...], Predictor] = {}  # only the last one used
+        self._predictor: Predictor | None = None  # the last one used
+        self._predictor_names: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Run {self._directory}>"
@@ -112,12 +113,11 @@ class Run:
             return pa.Table.from_batches(list(table.batches()))
 
     def _predictor_for(self, names: tuple[str, ...]) -> Predictor:
-        if names not in self._predictors:
-            self._predictors = {names: self._open(names, prune=True)}
-        predictor = self._predictors[names]
+        if self._predictor is None or names != self._predictor_names:
+            self._predictor, self._predictor_names = self._open(names, prune=True), names
         if self._model is not None:
-            predictor.setup.model = self._model
-        return predictor
+            self._predictor.setup.model = self._model
+        return self._predictor
 
     def _open(self, streams: Sequence[str], prune: bool) -> Predictor:
         predictor = Predictor.open(self.path, self._overrides, _Logged(logging.WARNING), streams, prune)

@@ -19,6 +19,12 @@ class Override(NamedTuple):
     key: str
     value: Any
 
+    @property
+    def levels(self) -> tuple[str, str, str]:
+        """The key's first three parts, as in ("pipeline", "logits", "hidden"). One that it lacks is empty."""
+        section, name, key, *_ = [*self.key.split("."), "", ""]
+        return section, name, key
+
 
 def stack_files(source: Path | Mapping[str, Any], problems: Problems) -> tuple[Map, list[Path]]:
     """The merged tree, and the folders of its files, the latest layer first."""

@@ -30,10 +30,15 @@ def infer_from_target(graph: Graph, scorer: Node) -> None:
         return
     for stream, other in itertools.permutations(scorer.sources[:2], 2):
         prediction, target = graph.specs[stream], graph.specs[other]
-        has_no_meaning = prediction.element == "float" and not (prediction.vocabulary or prediction.scale)
-        if has_no_meaning and graph.producers[stream].role == MODEL and _has_size_for(prediction, target):
+        if lacks_meaning(graph, stream) and _has_size_for(prediction, target):
             graph.specs[stream] = prediction.meaning_from(target)
             return
+
+
+def lacks_meaning(graph: Graph, stream: str) -> bool:
+    """Whether a stream is a model's numbers, with neither classes nor units."""
+    spec = graph.specs[stream]
+    return graph.producers[stream].role == MODEL and spec.element == "float" and not (spec.vocabulary or spec.scale)
 
 
 def _has_size_for(prediction: Spec, target: Spec) -> bool:

@@ -30,7 +30,8 @@ class Model(nn.Module):
         self._planner = Planner(graph)
         for node in graph.nodes.values():
             if node.module is not None and not node.common.like:
-                self[node.name] = node.module
+                # `add_module` would refuse a name that one of our methods has, such as `half` or `train`.
+                self._modules[node.name] = node.module
         self.eval()
 
     def __getitem__(self, name: str) -> nn.Module:
@@ -40,7 +41,8 @@ class Model(nn.Module):
         return module
 
     def __setitem__(self, name: str, module: nn.Module) -> None:
-        # `add_module` would refuse a component that is named like one of our methods, such as `half` or `train`.
+        if name not in self._modules:
+            raise KeyError(f"no component with a module of its own is named '{name}'.{suggest(name, self._modules)}")
         self._modules[name] = module
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -60,6 +62,8 @@ class Model(nn.Module):
         `inputs` are encoded streams. Without `outputs`, it computes all that they are enough for. With several data
         sets, `counts` says how many rows are of each, in the config's order. A stream that covers none is absent.
         """
+        if not isinstance(inputs, Mapping) or isinstance(outputs, str):
+            raise TypeError('give a dict of streams and a list of names, as in model({"pixels": x}, ["logits"]).')
         streams = dict(inputs)
         if not streams:
             return streams

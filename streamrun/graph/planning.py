@@ -4,6 +4,7 @@ import functools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Self
 
+from streamrun.errors import suggest
 from streamrun.graph.declaration import ENCODER, EXPORTER
 from streamrun.graph.graph import Graph
 from streamrun.graph.node import Node
@@ -30,6 +31,10 @@ class Plan:
         computed = [node for node in graph.needed([*outputs, *masks], inputs) if node.role != ENCODER]
         self.nodes = [node for node in graph.nodes.values() if node in computed or node in masked]
         self.is_routed = len(graph.datasets) > 1 or any(map(_is_routed_by_batch, self.nodes))
+        if len(graph.datasets) == 1:  # with several, a stream is absent from a batch that has no rows for it
+            for node in graph.needed(outputs, inputs):
+                if node.role == ENCODER:
+                    raise KeyError(f"these outputs need '{node.name}' among the inputs.")
         self._routed_turns = functools.lru_cache(maxsize=256)(self._find_turns)
 
     def turns(self, counts: tuple[int, ...]) -> list[Turn]:
@@ -64,6 +69,9 @@ class Planner:
     def plan(self, outputs: tuple[str, ...] | None, inputs: tuple[str, ...]) -> Plan:
         """Without `outputs`, the plan computes all that the inputs are enough for."""
         if (outputs, inputs) not in self._plans:
+            for name in (*inputs, *(outputs or ())):
+                if name not in self.graph.covers:
+                    raise KeyError(f"no stream is named '{name}'.{suggest(name, self.graph.specs)}")
             wanted = self._computable(inputs) if outputs is None else outputs
             self._plans[outputs, inputs] = Plan(self.graph, wanted, inputs)
         return self._plans[outputs, inputs]

@@ -8,7 +8,15 @@ import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodDescriptorType,
+    ModuleType,
+)
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +32,16 @@ _TOO_MUCH = "holds too much data in Python to tell whether it changes"
 _VALUES = {bool, int, float, complex, str, bytes, type(None)}
 _CONTAINERS = (dict, list, tuple, set, deque)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_KNOWN_BY_IDENTITY = (
+    type,
+    ModuleType,
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    np.ufunc,
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+)
 # Their objects are looked into, and their own globals are not.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "streamrun"}
 
@@ -45,11 +63,15 @@ class CodeRun:
 
         if sys.getprofile():
             return call()
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection would run other code, such as finalizers, in the middle of the call
         sys.setprofile(note)
         try:
             return call()
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
 
 
 class PythonState:
@@ -91,17 +113,20 @@ class PythonState:
                 yield own_globals.get(name, sys.modules.get(name))
 
     def _walk(self, pending: list[Any]) -> None:
-        seen: dict[int, Any] = {}  # it holds the objects too, so that no id is used twice
+        numbers: dict[int, int] = {}  # of the objects met, by id. `pending` holds them, so no id is used twice.
         for found in pending:
             if type(found) in _VALUES:
                 self._values.append(repr(found) if isinstance(found, float) else found)  # NaN differs from itself
-            elif type(found) in (dict, OrderedDict, set) and not found:  # a module has a dozen of these
-                continue
-            elif len(seen) == _MOST_OBJECTS:
+            elif type(found) in (dict, OrderedDict, set, tuple) and not found:  # a module has a dozen of these
+                self._values.append(())
+            elif id(found) in numbers:
+                self._values.append((numbers[id(found)],))
+            elif len(numbers) == _MOST_OBJECTS:
                 self.blind_spot = _TOO_MUCH
                 return
-            elif id(found) not in seen:
-                seen[id(found)] = found
+            else:
+                numbers[id(found)] = len(numbers)
+                self._values.append(_identity(found))
                 if not self._note_whole(found):
                     pending += self._parts_of(found)
 
@@ -148,6 +173,13 @@ class PythonState:
             self._values.append(items)
             return [attributes]
         return [len(items), attributes, *items]
+
+
+def _identity(found: Any) -> Any:
+    """What tells an object from another with the same parts: mostly its type, and for code the object itself."""
+    if isinstance(found, FunctionType):
+        return found.__code__
+    return found if isinstance(found, _KNOWN_BY_IDENTITY) else type(found)
 
 
 def _is_library(module_name: Any) -> bool:

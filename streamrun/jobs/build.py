@@ -26,7 +26,7 @@ from streamrun.graph.model import Model
 from streamrun.graph.node import declare_nodes
 from streamrun.graph.spec import Spec
 from streamrun.graph.wiring import Wiring, wanted_columns
-from streamrun.jobs.pruning import needed_components
+from streamrun.jobs.pruning import Pruning
 from streamrun.jobs.tracking import TrackerChoice, choose_trackers
 from streamrun.jobs.warm_start import WarmStart
 from streamrun.jobs.warm_start_seed import source_run_seed
@@ -203,21 +203,15 @@ def _build(
     for name in streams:
         with problems.collect(COMMAND_LINE):
             asked.append(wiring.resolve(name))
-    needed = None
-    if prune:
-        outline = fitted["wiring"] if fitted else {}
-        exporters = [name for name in experiment.pipeline if name not in outline]
-        needed = needed_components(wiring, asked if streams else exporters, outline)
-    # A trained run predicts without the library of a metric, for example.
-    overridden = {override.key.split(".")[1] for override in experiment.overrides if "." in override.key}
-    unused = experiment.pipeline.keys() - needed - overridden if fitted and needed is not None else set()
-    for problem in of_components.found:
-        if not any(f"{problem.key}.".startswith(f"pipeline.{name}.") for name in unused):
-            problems.add(*problem)
+    pruning = _pruning(experiment, wiring, asked, fitted) if prune else None
 
     warm_start = WarmStart(wiring, fitted, problems)
     encoders = fitted["encoders"] if fitted else warm_start.encoders
-    graph = build(wiring, train, encoders, experiment.seed, problems, only=needed, has_weights=bool(fitted))
+    only = pruning.components if pruning else None
+    graph = build(wiring, train, encoders, experiment.seed, problems, only, has_weights=bool(fitted))
+    for problem in of_components.found:
+        if not (pruning and pruning.can_ignore(problem, graph)):
+            problems.add(*problem)
     warm_start.apply(graph, problems)
     setup = Setup(experiment, datasets, graph, Model(graph), components, readers, warm_start)
     with problems.collect(experiment.place("training.device"), "training.device"):
@@ -227,6 +221,14 @@ def _build(
         training.threads = training.threads or choose_threads(graph, training)
         training.scoring_batch_size = training.scoring_batch_size or choose_scoring_batch_size(graph, training)
     return setup
+
+
+def _pruning(experiment: Experiment, wiring: Wiring, asked: list[str], fitted: Mapping[str, Any] | None) -> Pruning:
+    outline = fitted["wiring"] if fitted else {}
+    exporters = [name for name in experiment.pipeline if name not in outline]  # a run's outline has all the others
+    # On a run, an overridden component is built so that an override without effect is refused.
+    overridden = [name for section, name, _ in (each.levels for each in experiment.overrides) if section == "pipeline"]
+    return Pruning(wiring, [*(asked or exporters), *(overridden if fitted else [])], outline)
 
 
 def _read(datasets: dict[str, Dataset], problems: Problems) -> dict[str, Rows]:
@@ -264,6 +266,6 @@ def _require_watched_scores(experiment: Experiment, problems: Problems) -> None:
 
 def _refuse_overrides_of(disabled: set[str], experiment: Experiment, problems: Problems) -> None:
     for override in experiment.overrides:
-        section, name, key, *_ = [*override.key.split("."), "", ""]
+        section, name, key = override.levels
         if section == "pipeline" and name in disabled and key not in ("", "disable"):
             problems.add(f"has no effect: '{name}' is disabled.", COMMAND_LINE, override.key)

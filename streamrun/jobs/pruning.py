@@ -1,33 +1,54 @@
-"""Which components a trained run needs for some streams. The others are not built, nor need their code be there."""
+"""Which components some streams need. The others are not built, and a trained run does without their code."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from streamrun.errors import Problem
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
+from streamrun.graph.graph import Graph
+from streamrun.graph.meaning import lacks_meaning
 from streamrun.graph.wiring import Wiring
 
-Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name, as the run saved it
+Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name, as a run saved it; empty without a run
 
 
-def needed_components(wiring: Wiring, streams: Iterable[str], outline: Outline) -> set[str]:
-    """Those behind the streams, and the losses and metrics from which they learn their classes or units."""
-    needed = wiring.with_upstream(_component_of(stream) for stream in streams)
-    while teachers := {name for name in outline.keys() - needed if _pupils(name, outline) & needed}:
-        needed = wiring.with_upstream(needed | teachers)
-    return needed
+class Pruning:
+    def __init__(self, wiring: Wiring, streams: Iterable[str], outline: Outline) -> None:
+        self._outline = outline
+        self._required = wiring.with_upstream(_component_of(stream) for stream in streams)
+        # A prediction may learn its classes or units from a loss or metric, so those on it are built too.
+        self.components = self._required
+        while scorers := {name for name in outline.keys() - self.components if self._compares(name, self.components)}:
+            self.components = wiring.with_upstream(self.components | scorers)
 
+    def can_ignore(self, problem: Problem, graph: Graph) -> bool:
+        """Whether a component that could not be declared, as when its library is missing, makes no difference."""
+        section, name, *_ = [*problem.key.split("."), ""]
+        if section != "pipeline" or not self._outline or name in self._required:
+            return False
+        if name not in self.components:
+            return True
+        compared = self._compared_by(name)
+        return bool(compared) and not any(lacks_meaning(graph, stream) for stream in compared if stream in graph.specs)
 
-def _pupils(name: str, outline: Outline) -> set[str]:
-    """The models that a loss or metric compares with a stream other than the one that they take their size from."""
-    if outline[name]["role"] not in (LOSS, METRIC):
-        return set()
-    compared = [stream for streams in outline[name]["inputs"].values() for stream in streams][:2]
-    pupils = set()
-    for stream, other in zip(compared, reversed(compared), strict=True):
-        source = outline.get(_component_of(stream))
-        if source and source["role"] == MODEL and (stream not in outline or other not in source["sized_by"].values()):
-            pupils.add(_component_of(stream))
-    return pupils
+    def _compares(self, scorer: str, components: set[str]) -> bool:
+        return any(_component_of(stream) in components for stream in self._compared_by(scorer))
+
+    def _compared_by(self, name: str) -> list[str]:
+        """For a loss or a metric, those of its prediction and target that might learn from the other."""
+        entry = self._outline.get(name)
+        if entry is None or entry["role"] not in (LOSS, METRIC):
+            return []
+        pair = [stream for streams in entry["inputs"].values() for stream in streams][:2]
+        return [stream for stream, other in itertools.permutations(pair, 2) if self._might_learn(stream, other)]
+
+    def _might_learn(self, stream: str, target: str) -> bool:
+        producer = self._outline.get(_component_of(stream))
+        if producer is None or producer["role"] != MODEL:
+            return False
+        is_first_output = stream == _component_of(stream)
+        return not (is_first_output and target in producer["sized_by"].values())
 
 
 def _component_of(stream: str) -> str:

@@ -57,7 +57,7 @@ class TrainedRun:
 def _refuse_idle_overrides(setup: Setup) -> None:
     problems = Problems()
     for override in setup.experiment.overrides:
-        section, name, key, *_ = [*override.key.split("."), "", ""]
+        section, name, key = override.levels
         if section == "pipeline":
             is_idle = name in setup.graph.nodes and _is_settled(setup.graph.nodes[name], key)
         elif section == "training":

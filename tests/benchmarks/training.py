@@ -43,7 +43,8 @@ def own_module(bench, device):
     """The adult example's `mlp`, beside the same layers as a user's `nn.Sequential`."""
     (bench.folder / "own.py").write_text(OWN_MODULE)
     built_in, own = SHARED / "examples/adult.yaml", bench.folder / "own.yaml"
-    own.write_text(f"extends: {built_in}\npipeline:\n  logits: {{type: own.Net, hidden: null}}\n")
+    config = built_in.read_text().replace("../data", str(SHARED / "data"))
+    own.write_text(config.replace("type: mlp", "type: own.Net").replace("hidden: [128, 128], ", ""))
     epochs = defaultdict(list)
     for config in [built_in, own] * 2 * ROUNDS:
         folder = bench.fresh()

@@ -50,6 +50,10 @@ class Initialised(nn.Linear):
 
 def metric(logits, target):
     return (logits.argmax(1) == target).float().mean()
+
+
+def agrees(prediction, target):
+    return (prediction == target).float().mean()
 """
 DIGITS = """
 seed: 1
@@ -98,6 +102,21 @@ def test_the_model_has_the_checkpoints_keys_and_computes_the_exported_streams(co
     torch.testing.assert_close(streams["logits"], torch.tensor(table["logits"].to_pylist()))
     with pytest.raises(KeyError, match="Did you mean 'logits'"):
         run.model["logit"]
+
+
+def test_the_model_names_what_is_wrong_with_a_call(config):
+    model, x = streamrun.train(config).model, torch.ones(2, 5)
+    for arguments, error, message in [
+        ([{"feature": x}], KeyError, "Did you mean 'features'"),
+        ([{"features": x}, ["logit"]], KeyError, "Did you mean 'logits'"),
+        ([{"features": x}, ["loss"]], KeyError, "need 'target'"),
+        ([{"features": x}, "logits"], TypeError, "a list of names"),
+        ([x], TypeError, "a dict of streams"),
+    ]:
+        with pytest.raises(error, match=message):
+            model(*arguments)
+    with pytest.raises(KeyError, match="Did you mean 'logits'"):
+        model["logit"] = nn.Identity()
 
 
 def test_hooks_and_replaced_modules_reach_a_runs_streams(config):
@@ -221,9 +240,10 @@ def test_training_leaves_the_callers_random_numbers_alone(config):
 
 
 def test_a_run_predicts_without_the_code_of_its_optimizer_or_its_metric(project, config):
-    project.write("training_only.py", "from torch.optim import Adam as Own\nfrom parts import metric\n")
+    project.write("training_only.py", "from torch.optim import Adam as Own\nfrom parts import metric, agrees\n")
     metric = "pipeline.accuracy={type: training_only.metric, inputs: [logits, target]}"
-    run = project.train(config, "training.optimizer.type=training_only.Own", metric)
+    on_ids = "pipeline.agreement={type: training_only.agrees, inputs: [prediction, target]}"
+    run = project.train(config, "training.optimizer.type=training_only.Own", metric, on_ids)
     exported = run / "exports/predictions.test.csv"
     before = exported.read_bytes()
     exported.unlink()
@@ -240,3 +260,19 @@ def test_a_pruned_run_keeps_the_units_that_a_prediction_learns_from_its_loss(pro
     run = project.train(config, *overrides, "pipeline.logits.size=2")
     assert all(200 < row["e"][0] < 1800 for row in project.streams(run, "e"))
     assert {row["prediction"] for row in project.streams(run, "prediction")} == {"yes", "no"}
+
+
+def test_a_prediction_is_refused_without_the_loss_that_gives_it_its_units(project, config):
+    project.write("own_loss.py", "def squared(estimate, target):\n    return (estimate - target).square().mean()")
+    estimate = ["y={type: numbers, inputs: amount}", "e={type: mlp, inputs: features, size: 1}"]
+    run = project.train(
+        config, *(f"pipeline.{each}" for each in (*estimate, "l={type: own_loss.squared, inputs: [e, y]}"))
+    )
+    for folder in (project.path, run):
+        (folder / "own_loss.py").write_text("import a_library_that_is_missing")
+    assert "a_library_that_is_missing" in project.refused("export-streams", run, "--streams", "e")
+    assert len(project.streams(run, "logits")) == 20
+
+
+def test_an_override_of_a_component_that_an_export_does_not_need_is_still_refused(project, config):
+    assert "has no effect" in project.refused("export-streams", project.train(config), "pipeline.loss.loss_weight=3")

@@ -5,6 +5,7 @@ import torch
 
 from streamrun.engine.callbacks import Callback
 from streamrun.engine.fast.tape import Tape
+from streamrun.graph.python_state import PythonState
 from streamrun.jobs.train import train
 from streamrun.rundir import checkpoints
 from tests.engine.test_capture import needs_gpu
@@ -134,6 +135,26 @@ class TorchGenerator(nn.Module):
 
     def forward(self, x):
         return x + torch.randn(x.shape, generator=self.generator).to(x.device) if training() else x
+
+
+class SwapsItsActivation(nn.Module):
+    '''After the third validation. It counts in a tensor, so the swap is all that Python shows.'''
+
+    choices = (torch.tanh, torch.sigmoid)
+
+    def __init__(self):
+        super().__init__()
+        self.activation = self.choices[0]
+        self.register_buffer("calls", torch.zeros(()))
+
+    def train(self, mode=True):
+        if self.calls >= 12:
+            self.activation = self.choices[1]
+        return super().train(mode)
+
+    def forward(self, x):
+        self.calls += training()
+        return self.activation(x)
 
 
 class OwnGenerator(nn.Module):
@@ -270,6 +291,35 @@ def test_a_users_module_is_replayed_unless_python_has_a_part_in_it(project, monk
         assert "not replayed" not in log and len(replays) > 12
     monkeypatch.setenv("STREAMRUN_FAST", "0")
     assert_same_weights(run, project.train(*arguments), device)
+
+
+def test_a_module_that_swaps_a_function_between_epochs_ends_replay(project, device, replays):
+    arguments = with_part(project, "SwapsItsActivation", device)
+    run = project.train(*arguments)
+    assert replays and IN_PYTHON in (run / "run.log").read_text()
+    assert_same_weights(run, project.train(*arguments, "training.capture=false"), device)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (torch.tanh, torch.sigmoid),
+        (torch.Tensor.tanh, torch.Tensor.sigmoid),
+        (lambda x: x + 1, lambda x: x - 1),
+        (torch.nn.Tanh(), torch.nn.Sigmoid()),
+        (torch.float32, torch.bfloat16),
+        ([], {"key": None}),
+        (True, False),
+    ],
+)
+@pytest.mark.parametrize("keeps_both", [False, True])
+def test_a_snapshot_tells_any_two_values_of_an_attribute_apart(before, after, keeps_both):
+    module = torch.nn.Module()
+    module.both, module.chosen = [before, after] if keeps_both else [], before
+    snapshot = PythonState([module], {})
+    assert snapshot.again().change_since(snapshot) is None
+    module.chosen = after
+    assert snapshot.again().change_since(snapshot)
 
 
 @pytest.mark.parametrize("optimizer", ["ActsOnEveryTenthStep", "KeepsTheGradient"])

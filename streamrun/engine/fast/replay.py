@@ -39,7 +39,7 @@ class Replay(Callback):
         is_worthwhile = on_gpu or (trainer.ranks.size == 1 and tape.is_worthwhile(trainer))
         if not (trainer.settings.capture and is_worthwhile):
             return
-        if blocker := eligibility.known_blocker(trainer) or eligibility.callback_blocker(trainer):
+        if blocker := eligibility.callback_blocker(trainer) or eligibility.known_blocker(trainer):
             trainer.say(f"The step is not replayed: {blocker}.")
             return
         trainer.train_data.bucketed = on_gpu
@@ -109,6 +109,7 @@ class ReplayedStep:
         if self._fused and self._fused.follow_groups() and self._records_update:
             self._records_update = False  # a recording would keep the old settings
             self._recordings.clear()
+            self._is_full = False
         if self._has_given_up or len(self._unchecked) == _MOST_UNCHECKED:
             self.synchronize()
         if self._has_given_up:
@@ -190,7 +191,7 @@ class ReplayedStep:
             losses = self.recorder.warm_up(step)  # not watched, since it may import or compile something
             self._met.add(key)
         self._last_replayed = None
-        self.python_has_run = not self._is_full
+        self.python_has_run = True
         return losses
 
     def _record_and_prove(self, key: Key, inputs: list[MicroBatch]) -> Losses:
