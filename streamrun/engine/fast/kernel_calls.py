@@ -17,6 +17,8 @@ _CONSTANTS = {_aten.scalar_tensor, _aten.ones_like, _aten.zeros_like, _aten.ones
 # torch's functions of these names take the operator's arguments, and `out`.
 _FUNCTIONS = {"add", "sub", "mul", "div", "pow", "neg", "exp", "where", "clamp", "bitwise_not", "argmax"}
 _FUNCTIONS |= {"eq", "ne", "ge", "gt", "le", "lt", "mm", "addmm", "index_select", "_log_softmax"}
+# These take the operator's arguments alone.
+_IN_PLACE_FUNCTIONS = {"_fused_adam_", "_fused_adamw_", "_foreach_sub_", "_amp_foreach_non_finite_check_and_unscale_"}
 # Tensors' methods of these names take the operator's arguments.
 _METHODS = {"add_", "sub_", "mul_", "div_", "copy_"}
 
@@ -27,6 +29,8 @@ def in_place_call(op: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], An
     if op is _aten._foreach_add_.Scalar:  # it would make a tensor of the number for each of the tensors
         tensors, number = args
         return partial(torch._foreach_add_, tensors, [tensor.new_tensor(number) for tensor in tensors])
+    if op.namespace == "aten" and name in _IN_PLACE_FUNCTIONS:
+        return partial(getattr(torch, name), *args, **kwargs)
     if op.namespace == "aten" and name in _METHODS:
         return partial(getattr(Tensor, name), *args, **kwargs)
     return partial(op, *args, **kwargs)
