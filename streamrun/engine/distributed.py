@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +33,7 @@ class Distributed:
     @contextmanager
     def joined(cls, rank: int, size: int, store: Any) -> Iterator["Distributed"]:
         ranks = cls(rank, size)
-        with ranks.communicating():
+        with ranks.communicating(), _new_threads_wait_their_turn():
             ranks._store = _fresh_part(store, rank, size)
             distributed.init_process_group("gloo", store=ranks._store, rank=rank, world_size=size, timeout=_START_UP)
         try:
@@ -67,7 +68,7 @@ class Distributed:
             return
         self.gather(None)  # the slowest rank may take longer than that to get here
         self._timeout = timedelta(seconds=timeout)
-        with self.communicating():
+        with self.communicating(), _new_threads_wait_their_turn():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             self.group = distributed.new_group(backend=backend, timeout=self._timeout)
 
@@ -181,6 +182,25 @@ class Distributed:
 
 def launched_size() -> int:
     return int(os.environ.get("WORLD_SIZE") or 1) if "RANK" in os.environ else 1
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads that start in the block do not push others off a core when they wake.
+
+    Where every core is busy, gloo's network thread would otherwise displace the thread whose lock it then spins on.
+    That costs each collective a millisecond, which is half the speed of a small model.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # a sandbox may not allow it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _fresh_part(store: Any, rank: int, size: int) -> Any:

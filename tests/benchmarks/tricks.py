@@ -13,13 +13,14 @@ from streamrun.engine.fast import finite, onednn, optimizers, replay
 from streamrun.cli.main import main
 main()
 """
+OWN_CLASS = "optimizers.without_compiler = lambda chosen: chosen"
 # the example, its epochs, what is timed, and the line that takes the trick away
 TRICKS = {
     "replay": ("adult", 10, "an epoch", "del replay.Replay.on_train_start"),
     "oneDNN": ("mnist_mlp", 4, "an epoch", "onednn.attach = lambda model: None"),
     "clearing faded momentum": ("mnist_mlp", 8, "an epoch", "del optimizers.ClearFadedMomentum.on_step_start"),
-    "one call to check for NaN": ("two_tasks", 8, "an epoch", "del finite.QuickFiniteCheck.on_train_start"),
-    "not importing the compiler": ("adult", 5, "whole command", "optimizers.without_compiler = lambda chosen: chosen"),
+    "a leaner plain step": ("two_tasks", 8, "an epoch", f"del finite.QuickFiniteCheck.on_train_start; {OWN_CLASS}"),
+    "not importing the compiler": ("adult", 5, "whole command", OWN_CLASS),
 }
 
 

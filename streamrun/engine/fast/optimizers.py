@@ -14,19 +14,32 @@ from streamrun.engine.callbacks import Callback
 from streamrun.engine.trainer import Trainer
 
 _FUSED = (Adam, AdamW, SGD)
-_GUARDED_METHODS = ("add_param_group", "zero_grad", "state_dict", "load_state_dict")
+_GUARDED_METHODS = ("add_param_group", "state_dict", "load_state_dict")
 _FADE_STEPS = 128  # too few for momentum to fall from what is cleared to a denormal
 
 
 @functools.cache
 def without_compiler(chosen: type) -> type:
-    """An optimizer's methods import torch's compiler, which takes a second, only to tell it to keep out."""
+    """An optimizer's methods import torch's compiler, which takes a second, only to tell it to keep out.
+
+    The subclass also leaves out checks and profiler marks that cost a small model more than its kernels do.
+    """
     if chosen not in _FUSED:
         return chosen
     methods = {name: inspect.unwrap(getattr(chosen, name)) for name in _GUARDED_METHODS}
     methods["step"] = torch.no_grad()(inspect.unwrap(chosen.step))
+    methods["zero_grad"] = _zero_grad
+    methods["_accelerator_graph_capture_health_check"] = lambda self: None  # a fused kernel can always be captured
     subclass = type(chosen.__name__, (chosen,), methods)
     return subclass if _takes_a_right_step(subclass) else chosen
+
+
+def _zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
+    if not set_to_none:
+        return Optimizer.zero_grad(optimizer, set_to_none)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _takes_a_right_step(optimizer_class: type) -> bool:
@@ -75,18 +88,16 @@ class FusedUpdate:
     def reading_tensors(self) -> Iterator[None]:
         """Within the block, `optimizer.step()` reads the rates and the flag."""
         groups = self.optimizer.param_groups
-        before = [dict(group) for group in groups]
+        rates = [group["lr"] for group in groups]
         for group, rate in zip(groups, self._rates, strict=False):
             group["lr"] = rate
-            if "capturable" in group and rate.is_cuda:  # a fused kernel always is, and torch warns if it is idly set
-                group["capturable"] = torch.cuda.is_current_stream_capturing()
         self.optimizer.found_inf = self.skip  # type: ignore[attr-defined]
         try:
             yield
         finally:
             del self.optimizer.found_inf  # type: ignore[attr-defined]
-            for group, settings in zip(groups, before, strict=True):
-                group.update(settings)
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
 
 
 class ClearFadedMomentum(Callback):
