@@ -17,7 +17,8 @@ def slow(x):
 """
 
 
-def test_a_profile_names_the_slow_component_and_what_prevents_replay_and_changes_no_bit(project):
+def test_a_profile_names_the_slow_component_and_what_prevents_replay_and_changes_no_bit(project, monkeypatch):
+    monkeypatch.setenv("STREAMRUN_FAST", "1")  # without it, nothing is asked about replay
     project.write("parts.py", PARTS)
     arguments = [
         project.classifier(),
