@@ -20,6 +20,7 @@ from streamrun.errors import Failure, Mistake
 from streamrun.graph.declaration import LOSS
 from streamrun.graph.model import ComponentError, Model
 from streamrun.graph.node import Node
+from streamrun.graph.random_state import device_generator
 from streamrun.graph.routing import Routes
 from streamrun.graph.values import rows_at
 from streamrun.loader.batch_sampler import Batch
@@ -55,10 +56,8 @@ def run_pass(
 @contextmanager
 def _same_draws(device: torch.device, seed: int) -> Iterator[None]:
     """A model that samples in evaluation mode too, as a VAE may, gets the same score each time."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
-        generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        generator.manual_seed(seed)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        device_generator(device).manual_seed(seed)
         yield
 
 

@@ -1,6 +1,6 @@
 """An entry of `pipeline`: its type found, its keys typed and its inputs assigned to ports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -18,6 +18,7 @@ from streamrun.plugins import Catalog
 
 Call = Callable[..., Any]
 Adapter = Callable[[Call], Call]
+Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name, as a run saves it
 
 
 class Load(Section):

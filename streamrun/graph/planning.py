@@ -35,13 +35,12 @@ class Plan:
             for node in graph.needed(outputs, inputs):
                 if node.role == ENCODER:
                     raise KeyError(f"these outputs need '{node.name}' among the inputs.")
+        self._unrouted_turns = [Turn(node) for node in self.nodes]
         self._routed_turns = functools.lru_cache(maxsize=256)(self._find_turns)
 
     def turns(self, counts: tuple[int, ...]) -> list[Turn]:
         """`counts` are the batch's rows of each data set. A component that gets no rows has no turn."""
-        if self.is_routed:
-            return self._routed_turns(counts)
-        return [Turn(node) for node in self.nodes]
+        return self._routed_turns(counts) if self.is_routed else self._unrouted_turns
 
     def _find_turns(self, counts: tuple[int, ...]) -> list[Turn]:
         turns = []

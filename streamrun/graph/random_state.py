@@ -17,7 +17,7 @@ def seed_all(device: torch.device, seed: int, *purpose: str | int) -> None:
     number = int(generator(seed, *purpose).integers(2**32))
     random.seed(number)
     np.random.seed(number)
-    for source in torch_generators(device).values():
+    for source in _torch_generators(device).values():
         source.manual_seed(number)
 
 
@@ -27,7 +27,7 @@ def get_state(device: torch.device) -> dict[str, Any]:
     return {
         "python": [version, torch.from_numpy(np.array(words, np.int64)), gauss],
         "numpy": [numpy_state[0], torch.from_numpy(numpy_state[1].astype(np.int64)), *numpy_state[2:]],
-        **{kind: source.get_state() for kind, source in torch_generators(device).items()},
+        **{kind: source.get_state() for kind, source in _torch_generators(device).items()},
     }
 
 
@@ -36,7 +36,7 @@ def set_state(device: torch.device, state: dict[str, Any]) -> None:
     random.setstate((version, tuple(words.tolist()), gauss))
     name, key, *rest = state["numpy"]
     np.random.set_state((name, key.numpy().astype(np.uint32), *rest))
-    for kind, source in torch_generators(device).items():
+    for kind, source in _torch_generators(device).items():
         if kind in state:
             source.set_state(state[kind])
 
@@ -51,7 +51,12 @@ def preserved(device: torch.device = _CPU) -> Iterator[None]:
         set_state(device, state)
 
 
-def torch_generators(device: torch.device) -> dict[str, torch.Generator]:
+def device_generator(device: torch.device) -> torch.Generator:
+    """The one that torch draws from on this device."""
+    return _torch_generators(device)[device.type]
+
+
+def _torch_generators(device: torch.device) -> dict[str, torch.Generator]:
     generators = {"cpu": torch.default_generator}
     if device.type == "cuda":
         torch.cuda.init()  # until then, torch has made no generators for it

@@ -22,6 +22,10 @@ def column_of(stream: str) -> str | None:
     return stream.removeprefix(COLUMN) if stream.startswith(COLUMN) else None
 
 
+def component_of(stream: str) -> str:
+    return stream.partition(".")[0]
+
+
 def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> dict[str, bool]:
     """The names that can only mean a column, each with whether nothing but its numbers is wanted."""
     uses = [("", name, False) for name in extra]  # the component, the name that it uses, and whether as numbers
@@ -33,7 +37,7 @@ def wanted_columns(nodes: Mapping[str, Node], extra: Iterable[str] = ()) -> dict
                 uses.append((node.name, name, False))
     wanted: dict[str, bool] = {}
     for user, name, as_numbers in uses:
-        if name == user or name.partition(".")[0] not in nodes:
+        if name == user or component_of(name) not in nodes:
             column = name.removeprefix(COLUMN)
             wanted[column] = wanted.get(column, True) and as_numbers
     return wanted
@@ -95,14 +99,14 @@ class Wiring:
         raise Mistake(f"no stream is named '{name}'.{suggest(name, known)}")
 
     def cover_of(self, stream: str) -> RowSubset:
-        return self.covers[stream if stream in self.covers else stream.partition(".")[0]]
+        return self.covers[stream if stream in self.covers else component_of(stream)]
 
     def upstream(self, node: Node) -> list[str]:
         """The components that must be built before this one."""
         streams = [*node.sources, *node.sized_by.values()]
         if node.mask:
             streams.append(node.mask)
-        producers = [stream.partition(".")[0] for stream in streams if not column_of(stream)]
+        producers = [component_of(stream) for stream in streams if not column_of(stream)]
         referenced = [node.common.like, *(node.parameters.get(key) for key in node.declaration.references)]
         return producers + [name for name in referenced if name]
 

@@ -1,22 +1,21 @@
 """Which components some streams need. The others are not built, and a trained run does without their code."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from streamrun.errors import Problem
 from streamrun.graph.declaration import LOSS, METRIC, MODEL
 from streamrun.graph.graph import Graph
 from streamrun.graph.meaning import lacks_meaning
-from streamrun.graph.wiring import Wiring
-
-Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name, as a run saved it; empty without a run
+from streamrun.graph.node import Outline
+from streamrun.graph.wiring import Wiring, component_of
 
 
 class Pruning:
     def __init__(self, wiring: Wiring, streams: Iterable[str], outline: Outline) -> None:
+        """Without a run, `outline` is empty."""
         self._outline = outline
-        self._required = wiring.with_upstream(_component_of(stream) for stream in streams)
+        self._required = wiring.with_upstream(component_of(stream) for stream in streams)
         # A prediction may learn its classes or units from a loss or metric, so those on it are built too.
         self.components = self._required
         while scorers := {name for name in outline.keys() - self.components if self._compares(name, self.components)}:
@@ -33,7 +32,7 @@ class Pruning:
         return bool(compared) and not any(lacks_meaning(graph, stream) for stream in compared if stream in graph.specs)
 
     def _compares(self, scorer: str, components: set[str]) -> bool:
-        return any(_component_of(stream) in components for stream in self._compared_by(scorer))
+        return any(component_of(stream) in components for stream in self._compared_by(scorer))
 
     def _compared_by(self, name: str) -> list[str]:
         """For a loss or a metric, those of its prediction and target that might learn from the other."""
@@ -44,12 +43,8 @@ class Pruning:
         return [stream for stream, other in itertools.permutations(pair, 2) if self._might_learn(stream, other)]
 
     def _might_learn(self, stream: str, target: str) -> bool:
-        producer = self._outline.get(_component_of(stream))
+        producer = self._outline.get(component_of(stream))
         if producer is None or producer["role"] != MODEL:
             return False
-        is_first_output = stream == _component_of(stream)
+        is_first_output = stream == component_of(stream)
         return not (is_first_output and target in producer["sized_by"].values())
-
-
-def _component_of(stream: str) -> str:
-    return stream.partition(".")[0]

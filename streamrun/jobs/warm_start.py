@@ -13,15 +13,13 @@ from streamrun.errors import Mistake, Problems, suggest
 from streamrun.graph.declaration import ENCODER, LOSS
 from streamrun.graph.graph import Graph
 from streamrun.graph.model import load_or_explain
-from streamrun.graph.node import Node
+from streamrun.graph.node import Node, Outline
 from streamrun.graph.protocols import Hooks
 from streamrun.graph.spec import Spec
-from streamrun.graph.wiring import Wiring, column_of
+from streamrun.graph.wiring import Wiring, column_of, component_of
 from streamrun.jobs.trained_rows import Entry, seen_rows
 from streamrun.rundir import checkpoints
 from streamrun.rundir.directory import RunDirectory
-
-Outline = Mapping[str, Mapping[str, Any]]  # `Node.outline()` by name
 
 
 class _SourceRun:
@@ -214,7 +212,7 @@ def _upstream_encoders(outline: Outline, streams: list[str], stop_at: set[str]) 
 
     def visit(streams: list[str]) -> Iterator[str]:
         for stream in streams:
-            name = stream.partition(".")[0]
+            name = component_of(stream)
             if column_of(stream) or name not in outline or name in seen:
                 continue
             seen.add(name)

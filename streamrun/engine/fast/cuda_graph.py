@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from streamrun.engine.fast.eligibility import NotReplayable
+from streamrun.graph.random_state import device_generator
 
 
 class CudaRecorder:
@@ -34,7 +35,7 @@ class CudaRecorder:
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Returns what replays the function, and its result, which each replay overwrites."""
         graph = torch.cuda.CUDAGraph()
-        generator = torch.cuda.default_generators[self.device.index]
+        generator = device_generator(self.device)
         unrecorded = generator.clone_state()
         try:
             # Where ending a capture fails, torch stays on its stream. The outer context goes back.

@@ -95,7 +95,7 @@ class ReplayedStep:
         self._not_finite = NotFiniteFlag.for_phase(self.phase)
         self._skipped = torch.zeros((), device=self.device)
         self._unchecked: list[_Unchecked] = []
-        self._generator = random_state.torch_generators(self.device)[self.device.type]
+        self._generator = random_state.device_generator(self.device)
 
         is_fused = FusedUpdate.suits(self.phase.optimizer)
         self._fused = FusedUpdate(self.phase.optimizer, self._not_finite.flag) if is_fused else None
